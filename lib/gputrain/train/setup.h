@@ -18,6 +18,7 @@ struct Setup {
   /// The type that autocast uses; float32 for none.
   torch::Dtype precision = torch::kFloat32;
   Trainer::MetricsFunction metrics;
+  std::map<std::string, std::string> weights_metadata;
   std::map<std::string, torch::Tensor> tensors;
   std::map<std::string, CustomState> custom;
   std::vector<std::function<void(std::int64_t)>> on_step;

@@ -64,6 +64,10 @@ void Trainer::register_state(const std::string& name, std::function<std::string(
   state_->custom[name] = {std::move(save), std::move(load)};
 }
 
+void Trainer::describe_weights(std::map<std::string, std::string> metadata) {
+  state_->weights_metadata = std::move(metadata);
+}
+
 void Trainer::on_step(std::function<void(std::int64_t)> callback) { state_->on_step.push_back(std::move(callback)); }
 
 void Trainer::on_evaluation(std::function<void(std::int64_t, const Metrics&)> callback) {

@@ -121,6 +121,10 @@ class Trainer {
   void register_state(const std::string& name, std::function<std::string()> save,
                       std::function<void(const std::string&)> load);
 
+  /// Text that every weights file of the run carries, such as what the model's outputs mean. It must be the same on all
+  /// ranks, and should hold no time or path, so that equal runs give equal files.
+  void describe_weights(std::map<std::string, std::string> metadata);
+
   /// Callbacks run on every rank: after each update, before that step's checkpoint; and after each validation. A run
   /// that resumes at a validated step repeats the second, so that registered state comes out the same.
   void on_step(std::function<void(std::int64_t step)> callback);

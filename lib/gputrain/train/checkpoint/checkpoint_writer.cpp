@@ -73,7 +73,8 @@ void CheckpointWriter::write_checkpoint(const Snapshot& snapshot, std::int64_t s
       core::OutputFile file(partial / name);
       formats::Checksum checksum;
       std::size_t bytes = 0;
-      models::write_tensors(*tensors, {}, [&](std::string_view piece) {
+      const models::Metadata metadata = tensors == &snapshot.model ? snapshot.metadata : models::Metadata();
+      models::write_tensors(*tensors, metadata, [&](std::string_view piece) {
         checksum.add(piece);
         file.write(piece);
         bytes += piece.size();
@@ -103,11 +104,12 @@ void CheckpointWriter::offer_as_best(std::int64_t step, double score) {
   if (!(score > best_score_)) return;
   best_score_ = score;
   then([this, step, score] {
-    const models::Metadata facts = {{"step", std::to_string(step)}, {"score", fmt::format("{}", score)}};
+    models::TensorFile best = models::read_tensors(weights_of(step));
+    best.metadata["step"] = std::to_string(step);
+    best.metadata["score"] = fmt::format("{}", score);
     run_.require_writer();
     core::replace_file(run_.best_weights(), [&](core::OutputFile& file) {
-      models::write_tensors(models::read_tensors(weights_of(step)).tensors, facts,
-                            [&](std::string_view piece) { file.write(piece); });
+      models::write_tensors(best.tensors, best.metadata, [&](std::string_view piece) { file.write(piece); });
     });
     best_step_ = step;
   });

@@ -96,6 +96,7 @@ Snapshot TrainingState::capture(std::int64_t step, Position position, double lr)
   }
   if (!leads) return snapshot;
 
+  snapshot.metadata = setup_.weights_metadata;
   for (const auto& [name, tensor] : models::state_of(*setup_.model)) {
     const auto found = trained.find(tensor.unsafeGetTensorImpl());
     snapshot.model[name] = found != trained.end() ? found->second : copy_of("model " + name, tensor);

@@ -15,6 +15,8 @@ struct Snapshot {
   models::Tensors model;
   models::Tensors optimizer;
   models::Tensors state;
+  /// Of the file that holds `model`.
+  models::Metadata metadata;
   /// The names in `model` that must be finite.
   std::vector<std::string> parameters;
   /// The writer runs this first. It makes, or on a GPU waits for, the copies that could be left until the next update.
