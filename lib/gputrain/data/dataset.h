@@ -8,7 +8,8 @@
 
 namespace gputrain {
 
-/// Any number of tensors, each with one row a sample: images and labels, or tokens and a mask.
+/// Any number of tensors: images and labels, or tokens and a mask. Each has one row a sample, unless the dataset is
+/// ragged.
 using Batch = std::vector<torch::Tensor>;
 
 struct Sample {
@@ -31,6 +32,10 @@ class Dataset {
   /// Identifies the content, so that a resume notices other data but not a move. The default covers
   /// the size and up to 256 evenly spaced samples.
   virtual std::string fingerprint() const;
+
+  /// True if the tensors of a batch may have any shapes, as packed tokens and graphs do. The Trainer then never cuts a
+  /// batch, and calls `load` once for each micro-batch.
+  virtual bool is_ragged() const { return false; }
 };
 
 /// Tensors in memory, with one row a sample.

@@ -50,15 +50,17 @@ struct [[gnu::visibility("hidden")]] Loader::State {
     if (samples.empty()) samples.emplace_back();  // for the shapes
     Loaded loaded{transfer.dataset->load(samples)};
     const auto fits = [&](const torch::Tensor& tensor) {
+      if (transfer.dataset->is_ragged()) return tensor.defined();
       return tensor.defined() && tensor.dim() > 0 && tensor.size(0) == std::ssize(samples);
     };
     if (loaded.batch.empty() || !std::ranges::all_of(loaded.batch, fits)) {
       throw InputError("the dataset's `load` gave a tensor without one row for each sample",
-                       "put the samples along the first dimension");
+                       "put the samples along the first dimension, or for packed tokens and graphs let the dataset's "
+                       "`is_ragged` return true");
     }
     const c10::OptionalStreamGuard on_copy_stream(copy_stream);
     for (torch::Tensor& tensor : loaded.batch) {
-      if (rows == 0) tensor = tensor.narrow(0, 0, 0);
+      if (rows == 0) tensor = torch::atleast_1d(tensor).narrow(0, 0, 0);
       if (copy_stream) tensor = device::pinned_copy(tensor).to(options.device, /*non_blocking=*/true);
     }
     if (copy_stream) loaded.copied = device::record_event(*copy_stream);
