@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from harness import ROOT, TOOLS, metrics, need, read_json, run, status, wait_until
 from interruptions import LAYOUTS, PATIENCE, attempts, interrupt_and_finish
 
@@ -74,6 +75,15 @@ def test_lightning_on_two_ranks_survives_a_signal_to_one_and_a_kill():
     launch("run", *script, "--stop-at", 13, "--signal", "SIGKILL", "--every", 1e-9, ranks=2, code=None)
     assert status("run").items() >= {"state": "failed", "checkpoint_step": 12}.items()
     assert endings(launch("run", *script, ranks=2).stdout) == endings(whole) != []
+
+
+def test_a_lightning_checkpoint_of_version_1_resumes():
+    """It is from the middle of the second epoch. Dropout is off, since its numbers depend on the processor."""
+    fixture = ROOT / "tests/fixtures/lightning-1"
+    shutil.copytree(fixture / "run", "run")
+    assert "resuming at step 8" in launch("run", LIGHTNING, "--dropout", 0).stderr
+    weights = torch.load("run/checkpoints/step-00000024/lightning.ckpt")["state_dict"]
+    torch.testing.assert_close(dict(weights), torch.load(fixture / "expected.pt"))
 
 
 def test_lightning_trains_without_the_launcher():

@@ -22,6 +22,7 @@ parser.add_argument("--epochs", type=int, default=4)
 parser.add_argument("--max-steps", type=int, default=-1)
 parser.add_argument("--workers", type=int, default=0)
 parser.add_argument("--accumulate", type=int, default=1)
+parser.add_argument("--dropout", type=float, default=0.5)
 parser.add_argument("--validate-every", type=int)
 parser.add_argument("--patience", type=int, help="of EarlyStopping, which never sees an improvement")
 parser.add_argument("--every", type=float, default=900, help="seconds between saves")
@@ -46,7 +47,9 @@ class Noisy(Dataset):
 class Model(pl.LightningModule):
     def __init__(self):
         super().__init__()
-        self.layers = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(), torch.nn.Linear(8, 2))
+        self.layers = torch.nn.Sequential(
+            torch.nn.Linear(4, 8), torch.nn.Dropout(options.dropout), torch.nn.Linear(8, 2)
+        )
 
     def loss(self, batch):
         return torch.nn.functional.cross_entropy(self.layers(batch[0]), batch[1])
