@@ -7,9 +7,9 @@ import time
 
 # Name: the model, the images' side, the batch, the steps of one turn, and whether each image is augmented.
 LOOPS = {
-    "`mlp`, batch 128": ("mlp", 28, 128, 20, False),
-    "`cnn`, batch 128": ("cnn", 28, 128, 10, False),
-    "`cnn`, batch 128, random crop and flip": ("cnn", 28, 128, 10, True),
+    "`mlp`, batch 128": ("mlp", 28, 128, 10, False),
+    "`cnn`, batch 128": ("cnn", 28, 128, 2, False),
+    "`cnn`, batch 128, random crop and flip": ("cnn", 28, 128, 2, True),
 }
 
 
@@ -38,7 +38,7 @@ def time_both(name, side, batch, steps, is_augmented):
     from torch.utils import data
     from torchvision import transforms
 
-    turns, warm_up = 14, 2
+    turns, warm_up = 50, 5
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     images, labels = torch.randn(1024, 1, side, side), torch.randint(10, (1024,))

@@ -19,55 +19,73 @@ class Generator(NamedTuple):
     state_dict: Callable[[], Any]
     load_state_dict: Callable[[Any], Any]
     seed: Callable[[int], Any]
-    mark: Callable[[], Any]
-    """Gives a value that compares equal until a number is drawn."""
+    is_same: Callable[[Any, Any], bool]
+    """Whether two of its states are equal."""
 
 
 def adapt(source: Any) -> Generator | None:
     """None if `source` is no generator."""
     if isinstance(source, torch.Generator):
-        return Generator(source.get_state, source.set_state, source.manual_seed, lambda: _Same(source.get_state()))
+        return Generator(source.get_state, source.set_state, source.manual_seed, torch.equal)
     if isinstance(source, random.Random) and not isinstance(source, random.SystemRandom):
-        return Generator(source.getstate, source.setstate, source.seed, source.getstate)
+        return Generator(_python_state(source), source.setstate, source.seed, _is_same)
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(source, numpy.random.RandomState):
         return _of_random_state(source)
     if numpy and isinstance(source, numpy.random.Generator):
         bits = source.bit_generator
         load = functools.partial(setattr, bits, "state")
-        return Generator(lambda: bits.state, load, lambda seed: load(type(bits)(seed).state), lambda: _flat(bits.state))
+        return Generator(lambda: bits.state, load, lambda seed: load(type(bits)(seed).state), _is_same)
     return None
+
+
+def _python_state(source: random.Random) -> Callable[[], Any]:
+    """The state is 625 Python numbers, so they are made again only when the generator's memory has changed."""
+    if type(source) is not random.Random:  # a derived class may keep its state elsewhere
+        return source.getstate
+    start, end = object.__basicsize__, random.Random.__mro__[1].__basicsize__
+    memory = (ctypes.c_char * (end - start)).from_address(id(source) + start)
+    known: list[Any] = [None, None]
+
+    def get() -> Any:
+        now = memory.raw, source.gauss_next  # type: ignore[attr-defined]
+        if now != known[0]:
+            known[:] = now, source.getstate()
+        return known[1]
+
+    return get
 
 
 def _of_random_state(source: Any) -> Generator:
     """NumPy takes 40 microseconds to copy its state, so the copy is kept until the generator's memory changes."""
-    mersenne_twister_bytes = 625 * 4
-    known: dict[bytes, Any] = {}
+    mersenne_twister = ctypes.c_char * (625 * 4)
+    bits: Any = None
+    memory: Any = None
+    known: list[Any] = [None, None]
 
     def get() -> Any:
-        bits = source._bit_generator
-        if type(bits).__name__ != "MT19937":
+        nonlocal bits, memory
+        if source._bit_generator is not bits:
+            bits = source._bit_generator
+            is_twister = type(bits).__name__ == "MT19937"
+            memory = mersenne_twister.from_address(bits.ctypes.state_address) if is_twister else None
+        if memory is None:
             return source.get_state(legacy=False)
-        memory = ctypes.string_at(bits.ctypes.state_address, mersenne_twister_bytes)
+        now = memory.raw
         # A normal number that is left over from a pair is kept outside that memory.
-        if memory not in known or known[memory]["has_gauss"]:
-            known.clear()
-            known[memory] = source.get_state(legacy=False)
-        return known[memory]
+        if now != known[0] or known[1]["has_gauss"]:
+            known[:] = now, source.get_state(legacy=False)
+        return known[1]
 
     def load(state: Any) -> None:
-        known.clear()
+        known[0] = None
         source.set_state(state)
 
-    return Generator(get, load, source.seed, lambda: _flat(get()))
+    return Generator(get, load, source.seed, _is_same)
 
 
-class _Same:
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and bool(torch.equal(self.tensor, other.tensor))
+def _is_same(one: Any, other: Any) -> bool:
+    return one is other or bool(_flat(one) == _flat(other))
 
 
 def _flat(state: Any) -> Any:

@@ -34,17 +34,17 @@ class SeededDataset:
         is_first = not self._generators
         if is_first:  # not earlier, since a worker has its own copies, and its worker_init_fn may make more
             self._generators = [*generators.on_host().values(), *generators.held_by([self.dataset, self._collate])]
-        everything = range(len(self._generators))
         while True:
-            seeded = set(everything) if is_first else self._for_samples | self._for_collate
             outside = [generator.state_dict() for generator in self._generators]
-            marks = {number: self._generators[number].mark() for number in everything if number not in seeded}
+            missed = False
             try:
                 batch = self._load(job, self._call_and_watch if is_first else self._call)
             finally:
-                missed = {number for number, mark in marks.items() if self._generators[number].mark() != mark}
-                for number in seeded | missed:
-                    self._generators[number].load_state_dict(outside[number])
+                for number, (generator, state) in enumerate(zip(self._generators, outside)):
+                    is_seeded = is_first or number in self._for_samples or number in self._for_collate
+                    if is_seeded or not generator.is_same(generator.state_dict(), state):
+                        generator.load_state_dict(state)
+                        missed |= not is_seeded
             if not missed:
                 return batch, job.weight, job.samples
             is_first = True
@@ -74,7 +74,9 @@ class SeededDataset:
     def _call_and_watch(self, function: Callable[[Any], Any], argument: Any, seed: int, used: set[int]) -> Any:
         for number, generator in enumerate(self._generators):
             generators.seed_one(generator, number, seed)
-        marks = [generator.mark() for generator in self._generators]
+        before = [generator.state_dict() for generator in self._generators]
         result = function(argument)
-        used.update(number for number, mark in enumerate(marks) if self._generators[number].mark() != mark)
+        for number, generator in enumerate(self._generators):
+            if not generator.is_same(generator.state_dict(), before[number]):
+                used.add(number)
         return result
