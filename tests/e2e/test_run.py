@@ -101,6 +101,15 @@ print(run.step, model.weight.tolist())
     assert script(body, env={"STOPS": ""}).stdout == calm and calm.startswith("40 ")
 
 
+def test_a_sum_over_the_ranks_counts_each_sample_once_though_the_last_batch_leaves_a_rank_idle():
+    body = """
+run, total = gputrain.Run(model), 0
+for x in run.batches(DataLoader(torch.arange(10.0), 4)): total += run.sum(x.sum())
+print("total", total)
+"""
+    assert "total 45.0" in script(body, ranks=2).stdout
+
+
 def test_a_loss_that_is_not_finite_fails_the_run_for_good():
     body = "run = gputrain.Run(model)\nfor x in run.batches(loader): run.log(loss=learn(x) / (2 - run.step))"
     assert script(body, code=1, options=["--max-restarts", 2]).stderr.count("gputrain: the loss is inf at step 3") == 1
