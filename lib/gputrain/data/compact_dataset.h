@@ -17,6 +17,9 @@ class CompactDataset : public Dataset {
   virtual Expand expander(torch::Device device) const = 0;
 };
 
+/// A dataset whose batches reach the loss function on the host, which uploads what it needs.
+class HostDataset : public Dataset {};
+
 /// What to load, and what to do with it on the device.
 struct Transfer {
   std::shared_ptr<const Dataset> dataset;

@@ -97,7 +97,9 @@ Loader::Loader(std::shared_ptr<const Dataset> dataset, const Sampler& sampler, c
   const int cpus = at::get_num_threads();
   const int workers =
       options.workers > 0 ? options.workers : std::clamp(options.device.is_cpu() ? cpus / 4 : cpus, 1, kMaxWorkers);
-  if (!options.device.is_cpu()) state_->copy_stream = device::side_stream(options.device, device::SideStream::upload);
+  const bool stays_on_host = dynamic_cast<const data::HostDataset*>(state_->transfer.dataset.get()) != nullptr;
+  if (!options.device.is_cpu() && !stays_on_host)
+    state_->copy_stream = device::side_stream(options.device, device::SideStream::upload);
   for (int i = 0; i < workers; ++i)
     state_->threads.emplace_back([state = state_.get()](const std::stop_token& stop) { state->serve(stop); });
   for (int i = 0; i < workers + 1; ++i) state_->order_next();
