@@ -17,5 +17,9 @@ CONDA_OVERRIDE_CUDA=$(sed -n 's/^cuda-version=\([^=]*\).*/\1/p' "$here/dependenc
 export CONDA_OVERRIDE_CUDA
 trap 'rm -rf -- "$prefix"' EXIT
 "$tool" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge --file "$here/dependencies.txt"
+if [[ -e $here/tokenizer-dependencies.txt ]]; then
+  "$tool" create --yes --quiet --prefix "$prefix/envs/tokenizer" --override-channels --channel conda-forge \
+    --file "$here/tokenizer-dependencies.txt"
+fi
 trap - EXIT
 echo "the dependencies are in $prefix"

@@ -8,6 +8,17 @@ if(GPUTRAIN_PLOTLY)
   file(CREATE_LINK ${GPUTRAIN_PLOTLY} ${gputrain_share}/plotly.min.js SYMBOLIC)
 endif()
 
+# ./dev names its environment in a variable, and another one whenever the pins change.
+set(GPUTRAIN_TOKENIZER_PYTHON "" CACHE FILEPATH "A Python with transformers and jinja2, which turns text into tokens")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cmake/env/tokenizer.txt)
+if(DEFINED ENV{GPUTRAIN_TOKENIZER_DIR})
+  set_property(CACHE GPUTRAIN_TOKENIZER_PYTHON PROPERTY VALUE $ENV{GPUTRAIN_TOKENIZER_DIR}/bin/python)
+endif()
+if(GPUTRAIN_WITH_TORCH AND NOT GPUTRAIN_TOKENIZER_PYTHON)
+  message(STATUS "No GPUTRAIN_TOKENIZER_PYTHON, so gputrain-finetune needs transformers and jinja2 in the user's python3.")
+endif()
+file(WRITE ${gputrain_share}/tokenizer-python.txt "${GPUTRAIN_TOKENIZER_PYTHON}")
+
 # A job puts this folder first on its PATH.
 set(gputrain_programs gputrain)
 if(GPUTRAIN_WITH_TORCH)
@@ -32,6 +43,8 @@ install(DIRECTORY docs/ DESTINATION share/doc/gputrain OPTIONAL)
 
 if(GPUTRAIN_WITH_TORCH)
   install(TARGETS gputrain gputrain_private gputrain-train gputrain-check RUNTIME DESTINATION bin LIBRARY DESTINATION lib)
+  install(FILES ${gputrain_share}/tokenizer-python.txt DESTINATION share/gputrain)
+  install(FILES cmake/env/tokenizer.txt DESTINATION share/gputrain RENAME tokenizer-dependencies.txt)
   if(GPUTRAIN_WITH_MPI)
     install(TARGETS gputrain_mpi LIBRARY DESTINATION lib)
   endif()

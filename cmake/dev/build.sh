@@ -16,6 +16,9 @@ use_environment() {
 # use_variant NAME: also sets $build_dir, and puts its programs on PATH.
 use_variant() {
   use_environment "$1"
+  ensure_environment tokenizer
+  GPUTRAIN_TOKENIZER_DIR=$(environment_path tokenizer)
+  export GPUTRAIN_TOKENIZER_DIR
   build_dir=$root/build/$1
   # The shared libarchive would make every start load libxml2 and ICU, 35 MB that tar and zip do not need.
   local archive=(libarchive.a libcrypto.so.3 liblzma.so.5 libbz2.so.1.0 libzstd.so.1 liblz4.so.1 libiconv.so.2 libz.so.1)
@@ -73,6 +76,6 @@ install_to() {
   mkdir -p "$prefix" || die "cannot create $prefix" "choose a folder that you can write to"
   build gputrain_launcher gputrain-train gputrain-check
   (umask 022 && cmake --install "$build_dir" --prefix "$prefix" >/dev/null)
-  say "installed in $prefix; it needs $environment, which its users must be able to read on every node"
+  say "installed in $prefix; it needs $environment and $GPUTRAIN_TOKENIZER_DIR, which its users must be able to read on every node"
   say "to use it: module use $prefix/modulefiles && module load gputrain"
 }

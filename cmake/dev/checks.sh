@@ -4,7 +4,7 @@
 # Tests that lack one of these say so. Where one cannot be installed they are skipped, which CI counts as a failure.
 install_test_services() {
   local wanted=(slurm-wlm munge libpmix-dev lmod iproute2 gdb openssh-server openssh-client dataset-fashion-mnist
-    chromium slurmdbd mariadb-server patchelf g++ zlib1g-dev) name
+    chromium slurmdbd mariadb-server patchelf g++ zlib1g-dev fortunes) name
   local missing=() as_root=()
   command -v apt-get >/dev/null || return 0
   for name in "${wanted[@]}"; do

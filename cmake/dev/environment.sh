@@ -13,7 +13,7 @@ fi
 # packages_of NAME: one package specification a line.
 packages_of() {
   local files=("$root/cmake/env/$1.txt")
-  [[ $1 =~ ^(lint|test|charts|coverage|wheel.*)$ ]] || files+=("$root/cmake/env/common.txt")
+  [[ $1 =~ ^(lint|test|charts|tokenizer|coverage|wheel.*)$ ]] || files+=("$root/cmake/env/common.txt")
   grep -hv -e '^#' -e '^$' "${files[@]}"
 }
 

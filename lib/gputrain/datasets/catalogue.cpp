@@ -14,12 +14,16 @@ std::string address_in(const Environment& environment, const std::string& name) 
 
 }  // namespace
 
+std::string hub_address(const Environment& environment) {
+  const std::string endpoint = address_in(environment, "HF_ENDPOINT");
+  return endpoint.empty() ? "https://huggingface.co" : endpoint;
+}
+
 // The MD5 sums are those that torchvision checks, and the SHA-256 sums those of the files on the hub.
 // torchvision's weight files have the start of their SHA-256 sum in their names.
 std::vector<CatalogueItem> catalogue(const Environment& environment) {
   using enum CatalogueItem::Kind;
-  const std::string endpoint = address_in(environment, "HF_ENDPOINT");
-  const std::string hub = endpoint.empty() ? "https://huggingface.co" : endpoint;
+  const std::string hub = hub_address(environment);
   const auto timm = [&](const std::string& model, const std::string& commit, const std::string& sha256) {
     return Download{hub + "/timm/" + model + "/resolve/" + commit + "/model.safetensors", "sha256", sha256};
   };

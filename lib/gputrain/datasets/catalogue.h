@@ -5,17 +5,9 @@
 
 #include "gputrain/core/environment.h"
 #include "gputrain/core/files.h"
+#include "gputrain/datasets/download.h"
 
 namespace gputrain::datasets {
-
-struct Download {
-  std::string url;
-  /// "md5" or "sha256", and as many of its first digits as are published.
-  std::string algorithm;
-  std::string digest;
-
-  std::string file() const { return url.substr(url.rfind('/') + 1); }
-};
 
 /// A data set or a weight file that has a name. Its copy is the folder of that name in the cache.
 struct CatalogueItem {
@@ -31,6 +23,9 @@ struct CatalogueItem {
 
 /// The addresses follow HF_ENDPOINT and GPUTRAIN_MIRROR.
 std::vector<CatalogueItem> catalogue(const Environment& environment);
+
+/// The Hugging Face Hub, or what HF_ENDPOINT names in its place.
+std::string hub_address(const Environment& environment);
 
 Path cache_folder(const Environment& environment);
 

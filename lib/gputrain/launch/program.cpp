@@ -29,6 +29,10 @@ bool has_any(std::string_view text, std::initializer_list<std::string_view> phra
   return std::ranges::any_of(phrases, [&](auto phrase) { return text.find(phrase) != std::string_view::npos; });
 }
 
+bool names_trainer(const Path& program) {
+  return program.filename() == "gputrain-train" || program.filename() == "gputrain-finetune";
+}
+
 bool asks_for_checkpoint(const std::string& script) {
   if (!has_any(script, {"gputrain"})) return false;
   if (has_any(script, {"latest_checkpoint", "gputrain.huggingface", "gputrain.lightning", "gputrain.Run"})) return true;
@@ -46,8 +50,8 @@ void inspect_sources(const Sources& sources, ProgramTraits& traits) {
     traits.may_resume |= leaves_open(text);
   }
   for (const Invocation& call : sources.calls) {
-    traits.may_resume |= call.kind == Invocation::Kind::python_text ? leaves_open(call.entry)
-                                                                    : Path(call.entry).filename() == "gputrain-train";
+    traits.may_resume |=
+        call.kind == Invocation::Kind::python_text ? leaves_open(call.entry) : names_trainer(call.entry);
     if (call.launcher.empty() || call.entry.empty()) continue;
     if (!traits.starts_own_ranks && &call != &sources.calls.front()) traits.wrapped_launcher = call.launcher[0];
     traits.starts_own_ranks = true;
@@ -60,14 +64,16 @@ ProgramTraits inspect_program(const Command& program, const Environment& environ
   ProgramTraits traits;
   const std::string name = Path(program.at(0)).filename();
   const auto has_word = [&](const char* word) { return std::ranges::count(program, word) > 0; };
-  traits.is_trainer = name == "gputrain-train";
+  traits.is_trainer = names_trainer(name);
   traits.starts_own_ranks = name == "torchrun" || name == "accelerate" || has_word("torch.distributed.run") ||
                             has_word("torch.distributed.launch");
   traits.is_python = name.starts_with("python") || name.ends_with(".py");
   if (const auto file = traits.is_python ? std::nullopt : core::find_program(program[0], environment)) {
     traits.uses_library = file_mentions(*file, "libgputrain.so") || file_mentions(*file, "libgputrain_private.so");
     traits.resumable = traits.uses_trainer = traits.uses_library && file_mentions(*file, "_ZN8gputrain7Trainer3fit");
+    traits.resumable |= traits.uses_library && file_mentions(*file, "_ZN8gputrain3Run9next_step");
     traits.uses_mpi = file_mentions(*file, "libmpi");
+    traits.has_command_line = traits.uses_library && file_mentions(*file, "_ZN8gputrain11CommandLine3run");
   }
   for (const std::string& word : program) {
     for (const char* package : {"mpi4py", "horovod"})
@@ -98,7 +104,7 @@ Command with_option(Command program, const std::string& name, const std::string&
 std::optional<std::string> own_run_directory(const Command& program, const ProgramTraits& traits) {
   if (!traits.uses_library) return std::nullopt;
   if (auto given = option_in(program, "--run-dir")) return given;
-  const auto config = traits.is_trainer ? option_in(program, "--config") : std::nullopt;
+  const auto config = traits.is_trainer || traits.has_command_line ? option_in(program, "--config") : std::nullopt;
   if (!config) return std::nullopt;
   const auto entries = cli::read_config(*config);
   const auto found = std::ranges::find(entries, "run-dir", &cli::ConfigEntry::key);
@@ -110,6 +116,10 @@ std::string short_name(const Command& program) {
       program, [](const std::string& word) { return word.ends_with(".py") || word.ends_with(".sh"); });
   std::string name = Path(script != program.end() ? *script : program.at(0)).stem();
   if (name == "gputrain-train") name = option_in(program, "--model").value_or("train");
+  if (name == "gputrain-finetune") {
+    const std::string model = option_in(program, "--model").value_or("finetune");
+    name = core::absolute_path(model.substr(0, model.find('@'))).filename();
+  }
   std::erase_if(name, [](unsigned char c) { return std::isalnum(c) == 0 && c != '-' && c != '_'; });
   return name.empty() || name[0] == '-' ? "run" : name.substr(0, 40);
 }

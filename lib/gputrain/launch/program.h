@@ -10,7 +10,7 @@ namespace gputrain::launch {
 
 /// What can be told of a program from its command line and files, before it runs.
 struct ProgramTraits {
-  bool is_trainer = false;  ///< gputrain-train
+  bool is_trainer = false;  ///< gputrain-train or gputrain-finetune
   bool uses_library = false;
   bool uses_trainer = false;
   bool is_python = false;
@@ -25,6 +25,8 @@ struct ProgramTraits {
   bool resumable = false;
   /// Its text leaves that open: it names gputrain, or runs Python code that cannot be read beforehand.
   bool may_resume = false;
+  /// It has gputrain-train's options, with --config and --check.
+  bool has_command_line = false;
 };
 
 ProgramTraits inspect_program(const Command& program, const Environment& environment);
