@@ -1,12 +1,15 @@
 #include "gputrain/models/tensor_file.h"
 
 #include <algorithm>
+#include <fmt/format.h>
 #include <torch/types.h>
 
 #include "gputrain/core/error.h"
 #include "gputrain/core/mapped_file.h"
 #include "gputrain/formats/checksum.h"
 #include "gputrain/formats/safetensors.h"
+#include "gputrain/formats/torch_file.h"
+#include "gputrain/formats/weight_format.h"
 
 namespace gputrain::models {
 
@@ -18,6 +21,65 @@ const std::map<std::string, torch::Dtype>& dtypes() {
       {"I64", torch::kInt64},   {"I32", torch::kInt32},   {"I16", torch::kInt16},       {"I8", torch::kInt8},
       {"U8", torch::kUInt8},    {"BOOL", torch::kBool},   {"C64", torch::kComplexFloat}};
   return table;
+}
+
+torch::Dtype dtype_named(const std::string& name) {
+  for (int code = 0; code < c10::NumScalarTypes; ++code) {
+    if (name == c10::toString(static_cast<torch::Dtype>(code))) return static_cast<torch::Dtype>(code);
+  }
+  throw InputError("this LibTorch has no type " + name, "save the weights as float32");
+}
+
+TensorFile read_pickled_tensors(const Path& path, bool whole) {
+  const auto file = std::make_shared<formats::TorchFile>(formats::read_torch_file(path, whole));
+  TensorFile result{.wrappers = std::move(file->wrappers), .others = std::move(file->others)};
+  for (const auto& [name, tensor] : file->tensors) {
+    const torch::Dtype dtype = dtype_named(tensor.type);
+    char* first = file->storages.at(tensor.storage).data() + tensor.offset * c10::elementSize(dtype);
+    result.tensors[name] = torch::from_blob(first, tensor.shape, tensor.strides, [file](void*) {}, dtype);
+  }
+  return result;
+}
+
+formats::WeightFormat format_of(const Path& file) {
+  return formats::weight_format(core::MappedFile(file).bytes(), file);
+}
+
+TensorFile read_shards(const Path& index) {
+  std::map<std::string, TensorFile> shards;
+  TensorFile result;
+  for (const auto& [name, shard] : formats::parse_shard_index(core::MappedFile(index).bytes(), index)) {
+    const Path file = index.parent_path() / shard;
+    if (!shards.contains(shard)) {
+      if (std::error_code absent; !std::filesystem::exists(file, absent)) {
+        throw InputError(
+            fmt::format("{} is an index of shards, and its shard {:.200} is missing", index.string(), shard),
+            "put all shards that it names into the same folder");
+      }
+      const bool pickled = format_of(file) == formats::WeightFormat::torch;
+      shards[shard] = pickled ? read_pickled_tensors(file, true) : read_tensors(file);
+      result.metadata.merge(shards[shard].metadata);
+    }
+    const auto found = shards[shard].tensors.find(name);
+    if (found == shards[shard].tensors.end()) {
+      throw InputError(
+          fmt::format("the shard {} lacks {:.80}, which {} places there", file.string(), name, index.string()),
+          "take the index and all shards from the same download");
+    }
+    result.tensors.insert(*found);
+  }
+  return result;
+}
+
+Path weights_in(const Path& folder) {
+  for (const char* name :
+       {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"}) {
+    if (std::error_code absent; std::filesystem::exists(std::filesystem::symlink_status(folder / name, absent)))
+      return folder / name;
+  }
+  throw InputError(
+      folder.string() + " is a folder with no model.safetensors, pytorch_model.bin or index of their shards",
+      "name the file of weights itself");
 }
 
 }  // namespace
@@ -32,22 +94,23 @@ Tensors state_of(const torch::nn::Module& model) {
   return state;
 }
 
-void write_tensors(const Tensors& tensors, Metadata metadata, const std::function<void(std::string_view)>& sink) {
+void write_tensors(const Tensors& tensors, Metadata metadata, const std::function<void(std::string_view)>& sink,
+                   const Fetch& fetch) {
   metadata["format"] = "pt";  // Hugging Face's loaders ask for it
   formats::Safetensors content{.metadata = std::move(metadata)};
-  std::vector<torch::Tensor> dense;
   for (const auto& [name, tensor] : tensors) {
     const auto dtype =
         std::ranges::find_if(dtypes(), [&](const auto& entry) { return entry.second == tensor.scalar_type(); });
     if (dtype == dtypes().end())
       throw InputError(name + " has a type that safetensors cannot hold", "convert it to a plain type");
-    dense.push_back(tensor.detach().cpu().contiguous());
-    content.tensors.push_back({name,
-                               dtype->first,
-                               tensor.sizes().vec(),
-                               {static_cast<const char*>(dense.back().const_data_ptr()), dense.back().nbytes()}});
+    content.tensors.push_back({name, dtype->first, tensor.sizes().vec()});
   }
-  formats::write_safetensors(std::move(content), sink);
+  torch::Tensor dense;
+  formats::write_safetensors(std::move(content), sink, [&](const formats::TensorRecord& record) {
+    dense.reset();
+    dense = (fetch ? fetch(record.name) : tensors.at(record.name)).detach().cpu().contiguous();
+    return std::string_view(static_cast<const char*>(dense.const_data_ptr()), dense.nbytes());
+  });
 }
 
 std::string digest_of(const torch::nn::Module& model, const std::string& except) {
@@ -73,6 +136,14 @@ TensorFile read_tensors(const Path& file) {
     }
   }
   return result;
+}
+
+TensorFile read_model_tensors(const Path& path, bool whole) {
+  std::error_code absent;
+  const Path file = std::filesystem::is_directory(path, absent) ? weights_in(path) : path;
+  const formats::WeightFormat format = format_of(file);
+  if (format == formats::WeightFormat::shard_index) return read_shards(file);
+  return format == formats::WeightFormat::torch ? read_pickled_tensors(file, whole) : read_tensors(file);
 }
 
 }  // namespace gputrain::models
