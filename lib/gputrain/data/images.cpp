@@ -7,6 +7,7 @@
 #include "gputrain/data/formats.h"
 #include "gputrain/data/image_dataset.h"
 #include "gputrain/data/subset.h"
+#include "gputrain/data/test_images.h"
 
 namespace gputrain {
 
@@ -50,7 +51,7 @@ data::Transform transform_for(const data::Collection& collection, const ImageOpt
   };
   data::Transform transform{.channels = first_set(options.channels, collection.channels, 3),
                             .height = first_set(options.size, collection.height, kPhotoSide),
-                            .width = first_set(options.size, collection.width, kPhotoSide),
+                            .width = first_set(options.width > 0 ? options.width : options.size, collection.width, kPhotoSide),
                             .imagenet = options.normalize == "imagenet"};
   transform.trim = augment_for(collection, options) == "resized-crop" && transform.height == transform.width;
   return transform;
@@ -72,6 +73,7 @@ ImageData open_images(const std::filesystem::path& path, const ImageOptions& opt
                    .width = transform.width,
                    .classes = collection.classes,
                    .augment = augment_for(collection, options)};
+  result.split = held_out ? "hold-out" : collection.validation ? "own" : "none";
   const bool is_array = collection.width > 0;
   if (collection.validation) result.validation = data::make_image_dataset(collection.validation, transform, is_array);
   transform.augment = kAugments.at(result.augment);
@@ -82,6 +84,33 @@ ImageData open_images(const std::filesystem::path& path, const ImageOptions& opt
       fmt::format("{}, {} training and {} {} images", collection.format, result.train->size(),
                   result.validation ? result.validation->size() : 0, held_out ? "held-out validation" : "validation");
   return result;
+}
+
+ImageData data::open_test_images(const Path& path, const ImageOptions& options,
+                                 const std::vector<std::string>& /*known_classes*/) {
+  check(options);
+  const Collection collection = open_format(path, options.skip_corrupt);
+  const Transform transform = transform_for(collection, options);
+  const auto source = collection.validation ? collection.validation : collection.train;
+  return {.validation = make_image_dataset(options.skip_corrupt ? without_corrupt(source) : source, transform,
+                                           collection.width > 0),
+          .channels = transform.channels,
+          .height = transform.height,
+          .width = transform.width,
+          .classes = collection.classes,
+          .augment = augment_for(collection, options),
+          .description = fmt::format("{}, {} images to evaluate", collection.format, source->size()),
+          .split = collection.validation ? "own" : "none"};
+}
+
+std::vector<std::int64_t> data::match_classes(const std::vector<std::string>& names,
+                                              const std::vector<std::string>& known_classes) {
+  std::vector<std::int64_t> labels;
+  for (const std::string& name : names) {
+    const auto found = std::ranges::find(known_classes, name);
+    labels.push_back(found == known_classes.end() ? -1 : found - known_classes.begin());
+  }
+  return labels;
 }
 
 UnlabelledImages open_unlabelled_images(const std::filesystem::path& folder, const ImageOptions& options) {

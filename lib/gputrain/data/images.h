@@ -25,6 +25,20 @@ struct ImageOptions {
   std::uint64_t seed = 0;
   /// Names a corrupt image and goes on, in place of stopping.
   bool skip_corrupt = false;
+  /// If it is not 0, the model sees images of this width, and `size` is their height.
+  int width = 0;
+  /// Validation images in a place of their own, in any format. "none" passes over the data's own, and holds some out.
+  std::filesystem::path val_data;
+  /// Tables of file names and labels, in place of those that are found beside the images.
+  std::filesystem::path labels;
+  std::filesystem::path val_labels;
+  /// A table's columns, by heading or by number from 1, where they are not plain to see.
+  std::string file_column;
+  std::string label_column;
+  /// What the folders above an image mean, such as "SPLIT/CLASS" or "ANY/CLASS/images". Empty finds it out.
+  std::string layout;
+  /// Leaves the warnings about the data to the caller, in place of printing them.
+  bool quiet = false;
 };
 
 /// A batch is float images (N, C, H, W, with channels-last strides) and int64 labels (N).
@@ -40,6 +54,12 @@ struct ImageData {
   std::string augment;
   /// One line for the log, such as "IDX files, 60000 training and 10000 validation images".
   std::string description;
+  /// Where the validation images come from: "own" (the data's split), "val-data", "hold-out" or "none".
+  std::string split;
+  /// More lines for the log: the layout, the splits, the classes with their counts, and the files passed over.
+  std::string summary;
+  /// What looks wrong, each with its remedy on a second line.
+  std::vector<std::string> warnings;
 };
 
 /// Opens labelled images, in the format that `path` turns out to have; docs/data.md lists them.

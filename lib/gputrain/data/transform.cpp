@@ -21,6 +21,10 @@ Window centre_crop(const Transform& to, int width, int height) {
   if (!to.trim && width == to.width && height == to.height) {
     return {{0, 1, width, 0, width}, {0, 1, height, 0, height}};
   }
+  if (to.width != to.height) {
+    const double scale = std::max(static_cast<double>(to.width) / width, static_cast<double>(to.height) / height);
+    return {centred(width, rounded(width * scale), to.width), centred(height, rounded(height * scale), to.height)};
+  }
   const std::int64_t side = to.trim ? rounded(to.width / 0.875) : to.width;
   const int shorter = std::min(width, height);
   return {centred(width, side * width / shorter, to.width), centred(height, side * height / shorter, to.height)};
