@@ -210,6 +210,13 @@ TEST_CASE("the kernels hide no NaN", "[kernels]") {
 TEST_CASE("the kernels refuse a second derivative", "[kernels]") {
   need_kernels();
   const Tensor input = random_bf16({4, 32, 2, 2});
-  CHECK_THROWS_AS(torch::autograd::grad({kernels::relu_pool(input, {}).sum()}, {input}, {}, true, true),
-                  gputrain::InputError);
+  const auto check_refuses = [](const Tensor& output, const Tensor& source) {
+    CHECK_THROWS_AS(torch::autograd::grad({output.sum()}, {source}, {}, true, true), gputrain::InputError);
+  };
+  check_refuses(kernels::relu_pool(input, {}), input);
+  check_refuses(kernels::normalize(*torch::nn::BatchNorm2d(32), input, {}, true), input);
+  const Tensor weight = random_bf16({16, 1, 3, 3}), grey = random_bf16({4, 1, 2, 2}).detach();
+  check_refuses(in_bf16([&] { return kernels::grey_stage(grey, weight, torch::ones({16})); }), weight);
+  need_convolution_kernel();
+  check_refuses(in_bf16([&] { return kernels::convolve(input, random_bf16({16, 32, 1, 1}), {}, {}); }), input);
 }

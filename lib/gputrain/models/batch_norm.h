@@ -19,7 +19,7 @@ class BatchNormImpl : public torch::nn::BatchNorm2dImpl {
 
   /// From now on, training statistics are those of all ranks' samples. The function sums a float64 tensor
   /// on the input's device over the ranks, in place. It is called once in each forward pass and once in
-  /// each backward pass, also by a rank that has no samples.
+  /// each backward pass, also by a rank that has no samples. A second derivative calls it more often.
   void synchronize(std::function<void(torch::Tensor&)> sum_over_ranks) { sum_over_ranks_ = std::move(sum_over_ranks); }
 
   std::shared_ptr<Module> clone(const std::optional<torch::Device>& device = std::nullopt) const override;

@@ -74,39 +74,98 @@ struct Segment {
   }
 };
 
+/// A function of some inputs and of parameters that it reads by itself. An output may be undefined.
+struct Replayable {
+  /// Its flag says whether this is a later run, which must record a graph.
+  std::function<variable_list(const variable_list& inputs, bool again)> run;
+  std::size_t inputs = 0;
+};
+
+/// The backward pass of `function`, as a function of the same inputs and then of the outputs' gradients. It gives the
+/// gradient of each wanted input and parameter.
+Replayable derivative_of(const Replayable& function, const variable_list& parameters, const std::vector<bool>& wanted,
+                         std::size_t outputs) {
+  const auto run = [=](const variable_list& given, bool again) {
+    const auto first_gradient = given.begin() + static_cast<std::ptrdiff_t>(function.inputs);
+    variable_list inputs(given.begin(), first_gradient);
+    // Without their history, or a weight that is also used earlier would get that part of its gradient twice.
+    for (Tensor& input : inputs) input = again ? input : input.detach().requires_grad_(input.requires_grad());
+    const variable_list results = function.run(inputs, true);
+
+    variable_list roots, gradients, sources;
+    for (std::size_t i = 0; i < outputs; ++i) {
+      if (!results[i].defined() || !results[i].requires_grad()) continue;
+      roots.push_back(results[i]);
+      gradients.push_back(given[function.inputs + i]);
+    }
+    for (std::size_t i = 0; i < wanted.size(); ++i) {
+      if (wanted[i]) sources.push_back(i < inputs.size() ? inputs[i] : parameters[i - inputs.size()]);
+    }
+    if (roots.empty() || sources.empty()) return variable_list(sources.size());
+    return torch::autograd::grad(roots, sources, gradients, again, again, /*allow_unused=*/true);
+  };
+  return {run, function.inputs + outputs};
+}
+
+variable_list apply_replayable(const Replayable& function, variable_list inputs, const variable_list& parameters);
+
+// Its backward pass is one of its own kind, so derivatives of any order are right, and none keeps activations.
 struct Recompute : torch::autograd::Function<Recompute> {
-  // `sources` is the input and then the parameters.
-  static Tensor forward(AutogradContext* context, at::TensorList sources, const Segment& segment) {
+  // `sources` is the inputs and then the parameters. Autograd takes no undefined output, so `defined` marks them.
+  static variable_list forward(AutogradContext* context, at::TensorList sources, const Replayable& function,
+                               std::vector<bool>* defined) {
     context->save_for_backward(sources.vec());
-    kernels::save_value(context, segment);
-    return segment.run(sources[0]);
+    kernels::save_value(context, function);
+    variable_list outputs = function.run(sources.slice(0, function.inputs).vec(), false);
+    for (Tensor& output : outputs) {
+      defined->push_back(output.defined());
+      if (!output.defined()) output = torch::empty({0}, sources.back().options());
+    }
+    return outputs;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    variable_list sources = context->get_saved_variables();
-    const bool to_input = sources[0].requires_grad();
-    const Tensor input = sources[0] = sources[0].detach().requires_grad_(to_input);
-    if (!to_input) sources.erase(sources.begin());
-    const Tensor output = kernels::saved_value<Segment>(context).run_again(input);
-    variable_list result(sources.size());
-    if (output.requires_grad()) {
-      result = torch::autograd::grad({output}, sources, gradients, false, false, /*allow_unused=*/true);
+    const variable_list sources = context->get_saved_variables();
+    const auto& function = kernels::saved_value<Replayable>(context);
+    const auto first_parameter = sources.begin() + static_cast<std::ptrdiff_t>(function.inputs);
+    const variable_list parameters(first_parameter, sources.end());
+    variable_list inputs(sources.begin(), first_parameter);
+    inputs.insert(inputs.end(), gradients.begin(), gradients.end());
+    std::vector<bool> wanted;
+    for (const Tensor& source : sources)
+      wanted.push_back(source.requires_grad() && context->needs_input_grad(wanted.size()));
+
+    const Replayable derivative = derivative_of(function, parameters, wanted, gradients.size());
+    const variable_list found = torch::GradMode::is_enabled() ? apply_replayable(derivative, inputs, parameters)
+                                                              : derivative.run(inputs, false);
+    variable_list result(sources.size() + 2);
+    for (std::size_t i = 0, next = 0; i < wanted.size(); ++i) {
+      if (wanted[i]) result[i] = found[next++];
     }
-    if (!to_input) result.emplace(result.begin());
-    result.emplace_back();
     return result;
   }
 };
+
+variable_list apply_replayable(const Replayable& function, variable_list inputs, const variable_list& parameters) {
+  inputs.insert(inputs.end(), parameters.begin(), parameters.end());
+  std::vector<bool> defined;
+  variable_list outputs = Recompute::apply(at::TensorList(inputs), function, &defined);
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    if (!defined[i]) outputs[i].reset();
+  }
+  return outputs;
+}
 
 }  // namespace
 
 Tensor recompute(torch::nn::Module& module, std::function<Tensor(const Tensor&)> forward, const Tensor& input) {
   if (!torch::GradMode::is_enabled()) return forward(input);
 
-  variable_list sources{input};
+  variable_list parameters;
   std::unordered_set<const void*> seen;  // A tied weight is listed under each of its names.
   for (const Tensor& parameter : module.parameters()) {
-    if (parameter.requires_grad() && seen.insert(parameter.unsafeGetTensorImpl()).second) sources.push_back(parameter);
+    if (parameter.requires_grad() && seen.insert(parameter.unsafeGetTensorImpl()).second)
+      parameters.push_back(parameter);
   }
   Segment segment{std::move(forward), {DeviceState(torch::kCPU)}};
   if (!input.is_cpu()) segment.states.emplace_back(input.device());
@@ -116,7 +175,10 @@ Tensor recompute(torch::nn::Module& module, std::function<Tensor(const Tensor&)>
       segment.statistics.push_back(*buffer);
     }
   }
-  return Recompute::apply(at::TensorList(sources), segment);
+  const auto run = [kept = std::make_shared<Segment>(std::move(segment))](const variable_list& inputs, bool again) {
+    return variable_list{again ? kept->run_again(inputs[0]) : kept->run(inputs[0])};
+  };
+  return apply_replayable({run, 1}, {input}, parameters)[0];
 }
 
 }  // namespace gputrain

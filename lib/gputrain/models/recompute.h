@@ -7,7 +7,7 @@ namespace gputrain {
 
 /// Activation checkpointing: gives `forward(input)`, keeps nothing of it but the input, and runs it again
 /// in the backward pass. The second run has the first one's random numbers and autocast settings, and does
-/// not update batch-norm statistics again.
+/// not update batch-norm statistics again. Derivatives of higher order are right too, and each runs it once more.
 ///
 /// Gradients reach `input` and the parameters of `module`, and no other tensor that `forward` uses.
 /// `forward` must not change its input, and what it refers to must live until the backward pass ends.
