@@ -17,11 +17,13 @@ class GradientHook : public torch::autograd::PostAccumulateGradHook {
 
   void operator()(const torch::autograd::Variable& /*parameter*/) override {
     view.reset();
+    ++calls;
     call_();
   }
 
   /// If defined, it has the parameter's type, shape and strides, and may be overwritten.
   torch::Tensor view;
+  std::int64_t calls = 0;
 
  private:
   std::function<void()> call_;

@@ -47,6 +47,8 @@ class DataParallel {
 
   /// In place of `loss.backward()`. Afterwards each parameter's `grad()` is that of the global mean loss, which is
   /// returned, and buffers are rank 0's. A parameter that no rank used has no gradient. `zero_grad` is not needed.
+  /// Unlike `loss.backward()` it replaces the earlier gradients, and it warns if no optimizer has used them. If the
+  /// loss also depends on the model of another DataParallel, that model gets its gradients in the same way.
   torch::Tensor backward(const Loss& loss);
 
  private:
