@@ -8,6 +8,7 @@
 #include "gputrain/insight/status/run_state.h"
 #include "gputrain/insight/wording.h"
 #include "gputrain/runs/checkpoints.h"
+#include "gputrain/runs/fits.h"
 #include "gputrain/runs/registry.h"
 
 namespace gputrain::app {
@@ -15,6 +16,16 @@ namespace gputrain::app {
 namespace {
 
 constexpr std::ptrdiff_t kEndedShown = 20;
+
+Json describe_fits(const std::vector<runs::FitDirectory>& fits) {
+  Json rows = Json::array();
+  for (const auto& [name, fit] : fits) {
+    const std::int64_t saved = runs::newest_step(fit);
+    rows.push_back(
+        {{"name", name}, {"run_dir", fit.path().string()}, {"checkpoint_step", saved > 0 ? Json(saved) : Json()}});
+  }
+  return rows;
+}
 
 Json describe_run(const runs::RunDirectory& run, const std::string& name, const insight::RunState& now) {
   const Json recorded = json_of(now.recorded);
@@ -26,8 +37,14 @@ Json describe_run(const runs::RunDirectory& run, const std::string& name, const 
   for (const char* key : {"step", "total_steps", "job_id", "host", "checkpoint_time", "mirror"})
     row[key] = recorded.value(key, Json());
   std::int64_t saved = 0;
+  std::int64_t saved_in_all = 0;
   try {
-    saved = runs::newest_step(run);
+    saved = runs::newest_step(run.fit(now.recorded.fit));
+    saved_in_all = runs::saved_steps(run);
+    if (std::filesystem::exists(run.fits())) {
+      row["fit"] = now.recorded.fit.empty() ? runs::kTopFit : now.recorded.fit;
+      row["fits"] = describe_fits(runs::list_fits(run));
+    }
   } catch (const std::filesystem::filesystem_error& error) {
     row["reason"] = fmt::format("{}{}its checkpoints cannot be listed: {}", now.reason, now.reason.empty() ? "" : "; ",
                                 error.code().message());
@@ -36,7 +53,7 @@ Json describe_run(const runs::RunDirectory& run, const std::string& name, const 
   const double left = static_cast<double>(now.recorded.total_steps - now.recorded.step) * now.recorded.step_seconds;
   if (now.may_go_on && left > 0) row["seconds_left"] = left;
   if (now.recorded.has_mirror())
-    row["mirror"]["steps_behind"] = std::max<std::int64_t>(saved - now.recorded.mirror.step, 0);
+    row["mirror"]["steps_behind"] = std::max<std::int64_t>(saved_in_all - now.recorded.mirror.step, 0);
   return row;
 }
 
@@ -50,10 +67,11 @@ std::vector<std::string> cells(const Json& row) {
   const std::int64_t behind = formats::count_field(mirror, "steps_behind");
   std::string lag = mirror.empty() ? "-" : behind > 0 ? core::counted(behind, "step") + " behind" : "up to date";
   if (mirror.contains("error")) lag += ", failing";
+  const std::string fit = row.contains("fit") ? "fit " + insight::printable(row["fit"]) + ": " : "";
   return {insight::printable(row["name"]),
           row["state"],
           formats::field(row, "job_id", std::string("-")),
-          total > 0 ? fmt::format("{}/{} {}%", step, total, 100 * step / total) : std::to_string(step),
+          fit + (total > 0 ? fmt::format("{}/{} {}%", step, total, 100 * step / total) : std::to_string(step)),
           row["seconds_left"].is_null() ? "-" : insight::duration(row["seconds_left"]),
           saved,
           lag,

@@ -50,6 +50,7 @@ double smoothing_of(const cli::Arguments& arguments) { return *arguments.number(
 class ImageClassification : public Task {
  public:
   cli::Usage usage() const override;
+  TrainerOptions defaults() const override { return {.fused_cpu = true, .half_weights = true}; }
   void check(const cli::Arguments& arguments, const TrainerOptions& options) override;
   void warn_before_job(const cli::Arguments& arguments) const override;
   bool trains(const cli::Arguments& arguments) const override {

@@ -14,5 +14,6 @@
 #include "gputrain/models/recompute.h"
 #include "gputrain/models/weights.h"
 #include "gputrain/train/autocast.h"
+#include "gputrain/train/command_line.h"
 #include "gputrain/train/data_parallel.h"
 #include "gputrain/train/trainer.h"

@@ -51,6 +51,10 @@ std::vector<po::option> program_and_arguments(std::vector<std::string>& words) {
 
 }  // namespace
 
+Option switch_option(const std::string& name, const std::string& help, bool is_on) {
+  return is_on ? Option{name, "yes|no", help, "yes"} : Option{name, "", help};
+}
+
 std::string help_text(const Usage& usage) {
   std::ostringstream text;
   text << fmt::format("Usage: {} {}\n\n{}\n\n", usage.command, usage.synopsis, usage.summary);

@@ -21,6 +21,9 @@ struct Option {
   std::string long_name() const { return name.substr(0, name.find(',')); }
 };
 
+/// An option that is on or off. One that is on by default takes yes or no, so that it can be switched off.
+Option switch_option(const std::string& name, const std::string& help, bool is_on);
+
 /// All that a command accepts. Parsing, help and shell completion are made from it.
 struct Usage {
   enum class Rest { nothing, words, program };

@@ -14,7 +14,7 @@ struct Attempt {
   double ended = 0;  ///< 0 if it is still going, or its launcher was killed.
   /// Started by a requeue or a restart, and not by the user.
   bool automatic = false;
-  std::int64_t from_step = 0;  ///< The newest checkpoint when it started.
+  std::int64_t from_step = 0;  ///< The newest checkpoint when it started; see `saved_steps`.
   std::int64_t saved_step = 0;
   std::string job_id;
   int nodes = 1;

@@ -5,6 +5,7 @@
 
 #include "gputrain/core/log.h"
 #include "gputrain/core/text.h"
+#include "gputrain/runs/fits.h"
 #include "gputrain/runs/rewind.h"
 
 namespace gputrain::runs {
@@ -82,14 +83,18 @@ std::int64_t newest_intact(const RunDirectory& run) {
 
 }  // namespace
 
-Mirror::Mirror(RunDirectory run, std::string destination, const Environment& environment)
-    : run_(std::move(run)), destination_(std::move(destination)), scratch_(run_.path() / ".mirror") {
+Mirror::Mirror(RunDirectory run, std::string destination, const Environment& environment, const Mirror* parent)
+    : run_(std::move(run)),
+      destination_(std::move(destination)),
+      environment_(environment),
+      scratch_(run_.path() / ".mirror"),
+      is_cancelled_(parent != nullptr ? parent->is_cancelled_ : cancel_) {
   if (is_local_destination(destination_) &&
       core::stays_inside(fs::weakly_canonical(core::absolute_path(destination_))
                              .lexically_relative(fs::weakly_canonical(run_.path())))) {
     throw InputError("the mirror " + destination_ + " is inside the run directory", "choose a place that outlives it");
   }
-  remote_ = open_remote(destination_, scratch_, environment, cancel_);
+  remote_ = open_remote(destination_, scratch_, environment, is_cancelled_);
   core::make_directories(scratch_);
 }
 
@@ -123,7 +128,9 @@ void Mirror::require_ownership() {
   }
   Json blank = index_;
   blank.update(blank_index());
+  blank.erase("fits");
   sent_.clear();
+  fits_.clear();
   send_index(blank);
   throw Error(destination_ + " has lost its contents, and is filled again", "");
 }
@@ -151,12 +158,12 @@ void Mirror::connect(bool restore) {
       throw InputError(fmt::format("{} in {} is damaged, or was written by a later gputrain", kIndex, destination_),
                        remedy);
     }
-    const bool holds_work = !index["checkpoints"].empty();
+    const bool holds_work = !index["checkpoints"].empty() || index.contains("fits");
     const bool is_ours = index["run_id"] == run_.description()["id"];
-    if (holds_work && !is_ours && (!restore || !list_checkpoints(run_).empty()))
+    if (holds_work && !is_ours && (!restore || !list_checkpoints(run_).empty() || saved_steps(run_) > 0))
       throw InputError(destination_ + " is the mirror of another run", remedy);
   } else if (std::ranges::any_of(std::array{"run.json", "metrics.jsonl", "model.safetensors", "best.safetensors",
-                                            "checkpoints/", "logs/"},
+                                            "checkpoints/", "logs/", "fits/", "adapter/", "model/"},
                                  has)) {
     throw InputError(destination_ + " holds files that a mirror would overwrite", remedy);
   }
@@ -167,6 +174,7 @@ void Mirror::connect(bool restore) {
       if (restore) follow_rewinds_here();
     }
     if (restore && !index_["checkpoints"].empty()) restore_run();
+    if (restore) restore_fits();
     index = index_;
     if (index["run_id"] != run_.description()["id"]) index.erase("rewinds");
     index.update({{"run_id", run_.description()["id"]}, {"writer", token_}});
@@ -175,6 +183,31 @@ void Mirror::connect(bool restore) {
   } catch (...) {
     index_ = nullptr;
     throw;
+  }
+}
+
+Remote::Names Mirror::mirrored_fits() const {
+  auto names = formats::field(index_, "fits", Remote::Names{});
+  if (!std::ranges::all_of(names, is_fit_name))
+    throw InputError("mirror.json names a fit outside the mirror", "choose another --mirror");
+  return names;
+}
+
+Mirror& Mirror::mirror_of_fit(const std::string& name) {
+  if (!fits_.contains(name)) {
+    const char* slash = destination_.ends_with('/') || destination_.ends_with(':') ? "" : "/";
+    fits_[name] = std::make_unique<Mirror>(run_.fit(name), destination_ + slash + "fits/" + name, environment_, this);
+  }
+  return *fits_.at(name);
+}
+
+void Mirror::restore_fits() {
+  const Remote::Names names = mirrored_fits();
+  // Where every fit has a name, the top has no checkpoint to bring its files along.
+  if (!names.empty() && index_["run_id"] != run_.description()["id"]) restore_files();
+  for (const std::string& name : names) {
+    run_.fit(name).create();
+    mirror_of_fit(name).connect(true);
   }
 }
 
@@ -255,10 +288,7 @@ void Mirror::download_files(const Path& folder) {
                     "the run is restored without that");
 }
 
-void Mirror::restore_run() {
-  const std::int64_t here = newest_intact(run_);
-  if (newest_mirrored() <= here) return;
-  // The small files first: once a checkpoint is here, no later start restores anything.
+void Mirror::restore_files() {
   const Path folder = empty_staging();
   download_files(folder);
   for (const std::string& name : files_under(folder, "")) {
@@ -268,6 +298,13 @@ void Mirror::restore_run() {
     core::rename_path(folder / name, run_.path() / name);
   }
   run_.describe({{"id", index_["run_id"]}, {"rewinds", formats::field(index_, "rewinds", Json())}});
+}
+
+void Mirror::restore_run() {
+  const std::int64_t here = newest_intact(run_);
+  if (newest_mirrored() <= here) return;
+  // The small files first: once a checkpoint is here, no later start restores anything.
+  restore_files();
   const auto names = oldest_first(index_["checkpoints"]);
   for (auto name = names.rbegin(); name != names.rend() && step_of(*name) > here; ++name) {
     if (!restore_checkpoint(*name)) continue;
@@ -282,9 +319,14 @@ void Mirror::restore_run() {
                      "to start afresh, choose another --mirror and --run-dir");
 }
 
+Remote::Names Mirror::result_files() const {
+  Remote::Names names = {"run.json", "metrics.jsonl", "model.safetensors", "best.safetensors"};
+  for (const char* folder : {"adapter", "model"}) names = core::concatenated(names, files_under(run_.path(), folder));
+  return names;
+}
+
 std::map<std::string, std::string> Mirror::changed_files() const {
-  Remote::Names names = {"run.json",   "status.json",       "attempts.json",   "metrics.jsonl",
-                         "job.sbatch", "model.safetensors", "best.safetensors"};
+  Remote::Names names = core::concatenated(result_files(), {"status.json", "attempts.json", "job.sbatch"});
   for (const char* folder : {"logs", "config"}) names = core::concatenated(names, files_under(run_.path(), folder));
   std::map<std::string, std::string> changed;
   for (const std::string& name : names) {
@@ -356,6 +398,39 @@ void Mirror::prune() {
 }
 
 bool Mirror::update(bool everything) {
+  const bool is_complete = update_own(everything);
+  return update_fits(everything) && is_complete;
+}
+
+bool Mirror::update_fits(bool everything) {
+  // A program may have hundreds of fits, of which only the last few change.
+  constexpr Seconds kAllEvery(5);
+  if (!std::filesystem::exists(run_.fits())) return true;
+  Remote::Names names;
+  if (everything || since_all_fits_.elapsed() > kAllEvery) {
+    since_all_fits_.lap();
+    for (const FitDirectory& fit : inner_fits(run_)) names.push_back(fit.name);
+  } else if (const std::string current = run_.status().fit;
+             fits_.contains(current) || (is_fit_name(current) && fs::exists(run_.fit(current).metrics()))) {
+    names.push_back(current);
+  }
+  bool is_complete = true;
+  for (const std::string& name : names) {
+    if (std::ranges::count(mirrored_fits(), name) == 0) {
+      upload_files();  // a restore needs the run's own run.json
+      Json index = index_;
+      index["fits"].push_back(name);
+      write_index(index);
+    }
+    Mirror& fit = mirror_of_fit(name);
+    if (fit.index_.is_null()) require_ownership();
+    is_complete &= fit.update(everything);
+    if (fit.upload_seconds_ > 0) upload_seconds_ = std::exchange(fit.upload_seconds_, 0);
+  }
+  return is_complete;
+}
+
+bool Mirror::update_own(bool everything) {
   if (index_.is_null()) connect(false);
   if (rewinds_of(run_).size() > formats::field(index_, "rewinds", Steps{}).size()) {
     require_ownership();
@@ -386,9 +461,11 @@ bool Mirror::update(bool everything) {
 }
 
 void Mirror::read_back() {
+  if (!fits_.empty()) require_ownership();
+  for (const auto& [name, fit] : fits_) fit->read_back();
   const Path folder = empty_staging();
   // Logs and the status are left out: they still change, and a restore does without them.
-  for (const char* name : {"run.json", "metrics.jsonl", "model.safetensors", "best.safetensors"}) {
+  for (const std::string& name : result_files()) {
     if (fs::exists(run_.path() / name)) stage(run_.path() / name, folder / name, false);
   }
   const std::string newest = checkpoint_name(newest_mirrored());
@@ -403,7 +480,9 @@ void Mirror::read_back() {
 }
 
 Status::Mirror Mirror::summary() const {
-  return {destination_, std::max<std::int64_t>(newest_mirrored(), 0), upload_seconds_};
+  std::int64_t steps = std::max<std::int64_t>(newest_mirrored(), 0);
+  for (const auto& [name, fit] : fits_) steps += fit->summary().step;
+  return {destination_, steps, upload_seconds_};
 }
 
 }  // namespace gputrain::runs

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+#include "gputrain/core/clock.h"
 #include "gputrain/core/environment.h"
 #include "gputrain/core/error.h"
 #include "gputrain/core/random.h"
@@ -20,10 +21,10 @@ class MirrorLost : public Error {
 };
 
 /// A second copy of a run. Its mirror.json lists what gputrain wrote there and has verified, and
-/// nothing else is ever deleted. One thread at a time may use it.
+/// nothing else is ever deleted. Each folder in fits/ is a mirror of its own. One thread at a time may use it.
 class Mirror {
  public:
-  Mirror(RunDirectory run, std::string destination, const Environment& environment);
+  Mirror(RunDirectory run, std::string destination, const Environment& environment, const Mirror* parent = nullptr);
   Mirror(const Mirror&) = delete;
   Mirror& operator=(const Mirror&) = delete;
   ~Mirror();
@@ -47,6 +48,14 @@ class Mirror {
 
  private:
   std::int64_t newest_mirrored() const;
+  /// The fits that the index names.
+  Remote::Names mirrored_fits() const;
+  Mirror& mirror_of_fit(const std::string& name);
+  void restore_fits();
+  bool update_own(bool everything);
+  bool update_fits(bool everything);
+  Remote::Names result_files() const;
+  void restore_files();
   /// Carries out, on the side that lacks it, a rewind of the other side.
   void follow_rewinds_there();
   void follow_rewinds_here();
@@ -66,14 +75,18 @@ class Mirror {
 
   RunDirectory run_;
   std::string destination_;
+  Environment environment_;
   Path scratch_;
   std::atomic<bool> cancel_{false};
+  const std::atomic<bool>& is_cancelled_;  // the top mirror's `cancel_`
   std::unique_ptr<Remote> remote_;
   std::string token_ = core::random_hex(16);  // the last writer to connect owns the mirror
   Json index_;                                // null until connected
   std::map<std::string, std::string> sent_;
   std::vector<std::int64_t> damaged_;
   double upload_seconds_ = 0;
+  std::map<std::string, std::unique_ptr<Mirror>> fits_;
+  core::Stopwatch since_all_fits_;
 };
 
 }  // namespace gputrain::runs

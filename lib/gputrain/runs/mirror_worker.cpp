@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "gputrain/core/log.h"
+#include "gputrain/runs/fits.h"
 
 namespace gputrain::runs {
 
@@ -98,7 +99,7 @@ std::optional<std::string> MirrorWorker::flush(const std::function<bool()>& give
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
-  if (run_.status().mirror.step < newest_step(run_)) return "the newest checkpoint is damaged";
+  if (run_.status().mirror.step < saved_steps(run_)) return "the newest checkpoint is damaged";
   return std::nullopt;
 }
 

@@ -35,7 +35,7 @@ Path rewind_run(const RunDirectory& run, std::int64_t step) {
   core::sync_directory(run.checkpoints());
   auto rewinds = rewinds_of(run);
   rewinds.push_back(step);
-  run.describe({{"rewinds", rewinds}, {"way_back", nullptr}});
+  run.describe({{"rewinds", rewinds}, {"way_back", nullptr}, {"finished_early", nullptr}});
   return aside;
 }
 

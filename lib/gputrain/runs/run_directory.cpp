@@ -52,8 +52,14 @@ Path RunDirectory::fresh_path(const Path& parent, const std::string& name) {
   return parent / fmt::format("{}-{:%Y%m%d-%H%M%S}-{}", name, local, core::random_hex(3));
 }
 
+RunDirectory RunDirectory::fit(const std::string& name) const {
+  RunDirectory inner = *this;
+  if (!name.empty()) inner.path_ = fits() / name;
+  return inner;
+}
+
 void RunDirectory::create() const {
-  core::make_directories(logs());
+  core::make_directories(path_ == top_ ? logs() : path_);
   if (description().empty()) describe(Json::object());
 }
 
@@ -131,19 +137,19 @@ void RunDirectory::break_locks() const {
 
 void RunDirectory::become_writer() const {
   const std::string fresh = core::random_hex(16);
-  core::replace_file(path_ / kWriter, fresh, core::Durability::cached);
+  core::replace_file(top_ / kWriter, fresh, core::Durability::cached);
   *token_ = fresh;
-  core::replace_file(path_ / kSpareStop, stop_text("`gputrain stop`", true), core::Durability::cached);
+  core::replace_file(top_ / kSpareStop, stop_text("`gputrain stop`", true), core::Durability::cached);
 }
 
-std::optional<std::string> RunDirectory::last_token() const { return core::try_read_file(path_ / kWriter); }
+std::optional<std::string> RunDirectory::last_token() const { return core::try_read_file(top_ / kWriter); }
 
 bool RunDirectory::is_writer() const {
   if (token_->empty()) return true;
   if (const auto found = last_token()) return *found == *token_;
   // A file server that fails to answer has not given the run to anyone else.
   std::error_code unknown;
-  return std::filesystem::exists(path_ / kWriter, unknown) || unknown;
+  return std::filesystem::exists(top_ / kWriter, unknown) || unknown;
 }
 
 void RunDirectory::require_writer() const {

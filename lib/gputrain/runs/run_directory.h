@@ -16,7 +16,7 @@ class RunDirectory {
 
   /// With `cached`, the caller sees to it that run.json and status.json reach the disk.
   explicit RunDirectory(const Path& path, core::Durability durability = core::Durability::synced)
-      : path_(core::absolute_path(path)), durability_(durability) {}
+      : path_(core::absolute_path(path)), top_(path_), durability_(durability) {}
   /// Throws unless `path` holds a run that this release can read.
   static RunDirectory existing(const Path& path);
   /// A path that no run has yet, under `parent`.
@@ -28,6 +28,9 @@ class RunDirectory {
   Path metrics() const { return path_ / "metrics.jsonl"; }
   Path final_weights() const { return path_ / "model.safetensors"; }
   Path best_weights() const { return path_ / "best.safetensors"; }
+  Path fits() const { return path_ / "fits"; }
+  /// The directory of one of the run's fits, which has the run's writer; see fits.h. With no name, the run itself.
+  RunDirectory fit(const std::string& name) const;
 
   /// Makes the folders, and a run.json with a new id if there is none.
   void create() const;
@@ -76,6 +79,8 @@ class RunDirectory {
 
  private:
   Path path_;
+  /// Where the writer's token and the logs are.
+  Path top_;
   core::Durability durability_;
   std::shared_ptr<std::string> token_ = std::make_shared<std::string>();
 };

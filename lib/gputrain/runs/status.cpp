@@ -17,7 +17,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Status, state, reason, updated, 
                                                 world_size, backend, host, pid, resumable, trainer, job_id,
                                                 job_restarts, submitted_as, attempt, exit_code, failure, saved_to_stop,
                                                 checkpoint_step, checkpoint_time, checkpoint_bytes, save_seconds,
-                                                mirror, trial)
+                                                mirror, trial, fit)
 
 namespace {
 

@@ -22,7 +22,7 @@ struct Status {
   };
   struct Mirror {
     std::string destination;
-    /// The newest checkpoint that is verified there.
+    /// The newest checkpoint that is verified there. The steps of several fits are added up.
     std::int64_t step = 0;
     double upload_seconds = 0;
     std::string error;
@@ -51,7 +51,7 @@ struct Status {
   int attempt = 0;
   int exit_code = -1;
   Failure failure;
-  /// A script has saved because it was asked to stop.
+  /// The program has saved because it was asked to stop, and has more to do.
   bool saved_to_stop = false;
 
   std::int64_t checkpoint_step = 0;
@@ -61,6 +61,8 @@ struct Status {
   Mirror mirror;
   /// The measurements of `gputrain plan` and `gputrain doctor`.
   Json trial = Json::object();
+  /// The fit that `step` and `total_steps` are of, unless it is the one at the top of the run directory.
+  std::string fit;
 
   /// Whether the file was there and could be read.
   bool exists = false;

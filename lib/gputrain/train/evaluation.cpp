@@ -3,6 +3,7 @@
 #include "gputrain/comm/communicator.h"
 #include "gputrain/data/loader.h"
 #include "gputrain/train/autocast.h"
+#include "gputrain/train/logged_values.h"
 
 namespace gputrain::train {
 
@@ -64,7 +65,8 @@ std::optional<Trainer::Metrics> evaluate(const Setup& setup, const std::shared_p
   Loader loader(dataset, sampler,
                 {ranks.rank(), ranks.size(), ranks.device(), options.workers, {}, sampler.batches_left()});
   const ModelMode mode(*setup.model, false);
-  const torch::NoGradGuard no_grad;
+  const torch::AutoGradMode gradients(options.eval_gradients);
+  const LoggedValues::Recording paused(*setup.values, false);
   const Autocast autocast(ranks.device(), setup.precision);
   std::map<std::string, torch::Tensor> totals;
   std::int64_t samples = 0;
@@ -75,8 +77,8 @@ std::optional<Trainer::Metrics> evaluate(const Setup& setup, const std::shared_p
     for (const auto& [name, value] : batch[0].size(0) > 0 ? setup.metrics(batch) : std::map<std::string, Loss>{}) {
       if (!totals.contains(name))
         totals[name] = torch::zeros({2}, torch::device(ranks.device()).dtype(torch::kFloat64));
-      totals[name][0].add_(value.sum.squeeze());
-      totals[name][1].add_(value.weight.squeeze());
+      totals[name][0].add_(value.sum.detach().squeeze());
+      totals[name][1].add_(value.weight.detach().squeeze());
     }
     if (!go_on()) return std::nullopt;
   }

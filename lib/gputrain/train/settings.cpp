@@ -9,6 +9,8 @@
 #include "gputrain/core/log.h"
 #include "gputrain/core/text.h"
 #include "gputrain/formats/checksum.h"
+#include "gputrain/runs/fits.h"
+#include "gputrain/train/best_tracker.h"
 #include "gputrain/train/ddp/replica.h"
 #include "gputrain/train/optim/algorithm.h"
 #include "gputrain/train/tuning.h"
@@ -39,6 +41,13 @@ void check_options(const TrainerOptions& options) {
           "0 or more");
   require(options.keep_checkpoints >= 2, "keep_checkpoints", "at least 2");
   require(options.log_every > 0 && options.workers >= 0, "log_every or workers", "positive");
+  require(options.eval_every >= 0 && options.patience >= 0 && options.min_delta >= 0,
+          "eval_every, patience or min_delta", "0 or more");
+  require(is_share(options.ema_decay), "ema_decay", "from 0 up to 1");
+  asked_goal(options);
+  if (!options.fit_name.empty() && !runs::is_fit_name(options.fit_name))
+    throw InputError(fmt::format("TrainerOptions::fit_name is '{:.120}', which cannot name a folder", options.fit_name),
+                     "use up to 100 letters, digits and - _ . =, and begin with a letter or a digit");
   if (options.momentum != 0 && options.optimizer != "sgd")
     throw InputError("momentum is a setting of sgd alone", "add --optimizer sgd, or set beta1 instead");
   if (!options.deadline.empty()) core::parse_deadline(options.deadline, "the deadline", 0);
@@ -61,11 +70,17 @@ void check_trained_parameters(const TrainerOptions& options, const torch::nn::Mo
   }
 }
 
-double learning_rate(const TrainerOptions& options, std::int64_t step, std::int64_t total_steps, std::int64_t epoch) {
+double learning_rate(const TrainerOptions& options, std::int64_t step, std::int64_t total_steps, std::int64_t epoch,
+                     const Trainer::Schedule& own_schedule) {
   const auto ratio = [](std::int64_t part, std::int64_t whole) {
     return static_cast<double>(part) / static_cast<double>(whole);
   };
-  if (step < options.warmup_steps) return options.lr * ratio(step + 1, options.warmup_steps);
+  const double factor = own_schedule ? own_schedule(step, total_steps) : 1;
+  if (!(factor >= 0) || std::isinf(factor))
+    throw InputError(fmt::format("the schedule gives {} after {} steps", factor, step),
+                     "it must give a factor for the learning rate, which is 0 or more");
+  if (step < options.warmup_steps) return options.lr * ratio(step + 1, options.warmup_steps) * factor;
+  if (own_schedule) return options.lr * factor;
   if (options.schedule == "cosine")
     return options.lr *
            (1 + std::cos(std::numbers::pi * ratio(step - options.warmup_steps, total_steps - options.warmup_steps))) /
@@ -91,7 +106,7 @@ Json settings_of(const Setup& setup, const Dataset& training, const Dataset* val
                    {"data", training.fingerprint()},
                    {"seed", text(options.seed)},
                    {"batch-size", text(options.batch_size)},
-                   {"optimizer", options.optimizer},
+                   {"optimizer", setup.make_optimizer ? "custom " + setup.optimizer_name : options.optimizer},
                    {"lr", text(options.lr)},
                    {"momentum", text(options.momentum)},
                    {"weight-decay", text(weight_decay_of(options))},
@@ -100,7 +115,8 @@ Json settings_of(const Setup& setup, const Dataset& training, const Dataset* val
                    {"eps", text(options.eps)},
                    {"group", core::trim(groups)},
                    {"clip-norm", text(options.clip_norm)},
-                   {"schedule", schedule},
+                   {"ema-decay", text(options.ema_decay)},
+                   {"schedule", setup.schedule ? "custom" : schedule},
                    {"warmup-steps", text(options.warmup_steps)},
                    {"precision", precision_name(setup.precision)},
                    {"sync-batch-norm", text(options.sync_batch_norm)},

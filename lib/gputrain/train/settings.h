@@ -25,6 +25,7 @@ std::size_t group_of(const TrainerOptions& options, const std::string& parameter
 void check_trained_parameters(const TrainerOptions& options, const torch::nn::Module& model);
 
 /// The rate for the update that follows `step` finished ones.
-double learning_rate(const TrainerOptions& options, std::int64_t step, std::int64_t total_steps, std::int64_t epoch);
+double learning_rate(const TrainerOptions& options, std::int64_t step, std::int64_t total_steps, std::int64_t epoch,
+                     const Trainer::Schedule& own_schedule = {});
 
 }  // namespace gputrain::train

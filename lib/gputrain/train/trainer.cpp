@@ -6,6 +6,7 @@
 #include "gputrain/train/evaluation.h"
 #include "gputrain/train/fit.h"
 #include "gputrain/train/gpu_monitor.h"
+#include "gputrain/train/logged_values.h"
 #include "gputrain/train/settings.h"
 #include "gputrain/train/tuning.h"
 
@@ -28,6 +29,8 @@ namespace {
   if (says("more than 1 value per channel"))
     throw InputError("batch norm got a single value: " + text,
                      "give each rank and micro-batch at least two samples, or use --sync-batch-norm");
+  if (says("does not require grad and does not have a grad_fn"))
+    throw Error(text, "if validation needs derivatives, set TrainerOptions::eval_gradients", Error::Kind::permanent);
   if (says("view size is not compatible"))
     throw InputError(text, "use reshape or flatten in the model, or set TrainerOptions::channels_last to false");
   throw;
@@ -39,7 +42,10 @@ struct Trainer::State : train::Setup {};
 
 Trainer::Trainer(Group& group, std::shared_ptr<torch::nn::Module> model, LossFunction loss, TrainerOptions options)
     : state_(new State{{group, std::move(model), std::move(loss), std::move(options)}}) {
+  static std::int64_t trainers = 0;
+  state_->id = ++trainers;
   train::check_options(state_->options);
+  state_->values = std::make_shared<train::LoggedValues>(group.device());
   state_->precision = train::agree_on_precision(group.communicator(), state_->options.precision);
   train::tune_process(group.communicator(), state_->options);
   state_->model->to(group.device());
@@ -50,6 +56,30 @@ Trainer::Trainer(Group& group, std::shared_ptr<torch::nn::Module> model, LossFun
 Trainer::~Trainer() = default;
 
 void Trainer::set_metrics(MetricsFunction metrics) { state_->metrics = std::move(metrics); }
+
+void Trainer::set_schedule(Schedule schedule) {
+  if (state_->options.schedule != "constant")
+    throw InputError("the program has a schedule of its own, and the schedule is set to " + state_->options.schedule,
+                     "leave --schedule, or TrainerOptions::schedule, at constant");
+  state_->schedule = std::move(schedule);
+}
+
+void Trainer::set_optimizer(const std::string& name, OptimizerFactory make) {
+  state_->optimizer_name = name;
+  state_->make_optimizer = std::move(make);
+}
+
+void Trainer::on_gradients(std::function<void(std::int64_t, const NamedTensors&)> callback) {
+  state_->on_gradients.push_back(std::move(callback));
+}
+
+void Trainer::log(const std::string& name, const Loss& value) {
+  state_->values->add(name, train::LoggedValues::Kind::mean, value);
+}
+
+void Trainer::count(const std::string& name, const torch::Tensor& amount) {
+  state_->values->add(name, train::LoggedValues::Kind::count, Loss(amount, 1));
+}
 
 void Trainer::register_state(const std::string& name, torch::Tensor tensor) {
   if (state_->tensors.contains(name) || state_->custom.contains(name))
@@ -75,7 +105,13 @@ void Trainer::on_evaluation(std::function<void(std::int64_t, const Metrics&)> ca
 }
 
 void Trainer::request_stop() {
-  state_->group.communicator().channel().request(comm::Channel::kStop, "the program's request");
+  state_->group.communicator().channel().request(comm::Channel::kStop, train::stop_request_of(*state_));
+}
+
+void Trainer::finish_early() {
+  if (!state_->wants_finish)
+    throw InputError("finish_early was called outside the callbacks", "call it in on_step or on_evaluation");
+  state_->wants_finish = true;
 }
 
 Trainer::Result Trainer::fit(const std::shared_ptr<const Dataset>& training,
@@ -84,7 +120,7 @@ Trainer::Result Trainer::fit(const std::shared_ptr<const Dataset>& training,
   std::optional<train::Fit> fit;
   try {
     try {
-      return fit.emplace(*state_, training, validation).run();
+      return fit.emplace(*state_, training, state_->options.no_eval ? nullptr : validation).run();
     } catch (...) {
       rethrow_with_advice(ranks);
     }

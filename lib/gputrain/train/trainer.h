@@ -7,10 +7,15 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <torch/ordered_dict.h>
 #include <vector>
 
 #include "gputrain/data/dataset.h"
 #include "gputrain/train/data_parallel.h"
+
+namespace torch::optim {
+class Optimizer;
+}
 
 namespace gputrain {
 
@@ -85,6 +90,30 @@ struct TrainerOptions {
   /// The fastest way on GPUs. During `fit` your code must not change the weights, and under bf16 or fp16 those of
   /// Linear and Conv2d layers have that type. The optimizer and the checkpoints keep float32.
   bool half_weights = false;
+
+  /// Validates at every so many steps, in place of each epoch's end. The last step is always validated.
+  std::int64_t eval_every = 0;
+  /// Leaves autograd on during validation, for a metric that needs derivatives.
+  bool eval_gradients = false;
+  /// `fit` ignores its validation data.
+  bool no_eval = false;
+  /// The validation metric that chooses best.safetensors and that `patience` follows, as NAME[:max|:min]. Without it,
+  /// the highest "accuracy", or else the lowest "loss".
+  std::string best_metric;
+  /// Finishes early after this many validations in a row that did not improve by more than `min_delta`. 0 is never.
+  std::int64_t patience = 0;
+  double min_delta = 0;
+  /// Where a program has several fits, this one's folder in the run's fits/. Without it they are numbered.
+  std::string fit_name;
+
+  /// Keeps a moving average of the trained weights, with this decay, such as 0.999. Validation, `on_evaluation`, the
+  /// best and final weights, and the model after `fit` all have that average. 0 is none.
+  double ema_decay = 0;
+  /// Every rank has loaded the frozen parameters itself, so they are not broadcast, and no file of the run holds them.
+  bool skip_frozen = false;
+  /// Each rank keeps only its share of the weights, gradients and optimizer state. The model must use its parameters
+  /// inside `with_parameters`.
+  bool shard_parameters = false;
 };
 
 /// The whole training loop, with validation, checkpoints, exact resume, stopping and the run directory.
@@ -96,13 +125,19 @@ class Trainer {
   /// The same for validation. Each entry's sums and weights are added up over all samples and then divided.
   using MetricsFunction = std::function<std::map<std::string, Loss>(const Batch&)>;
   using Metrics = std::map<std::string, double>;
+  /// The factor by which `lr` is multiplied for the update that follows `step` finished ones.
+  using Schedule = std::function<double(std::int64_t step, std::int64_t total_steps)>;
+  /// Tensors under the names of the trained parameters. A tied one is there once, under its first name.
+  using NamedTensors = torch::OrderedDict<std::string, torch::Tensor>;
+  using OptimizerFactory = std::function<std::shared_ptr<torch::optim::Optimizer>(const NamedTensors& weights)>;
 
   struct Result {
     bool finished = false;
     std::int64_t step = 0;
+    /// Where this fit's weights and metrics are.
     std::filesystem::path run_dir;
 
-    /// 0, or 75 if it stopped early.
+    /// 0, or 75 if it was stopped and has more to do.
     int exit_code() const { return finished ? 0 : 75; }
   };
 
@@ -112,9 +147,22 @@ class Trainer {
   Trainer& operator=(const Trainer&) = delete;
   ~Trainer();
 
-  /// Without it, validation gives "loss" alone. The best weights are those with the highest "accuracy", or else
-  /// the lowest "loss".
+  /// Without it, validation gives "loss" alone.
   void set_metrics(MetricsFunction metrics);
+  /// In place of `TrainerOptions::schedule`. A warm-up applies on top of it.
+  void set_schedule(Schedule schedule);
+  /// Replaces TrainerOptions::optimizer. Each `fit` calls `make`, which must use the tensors that it is given.
+  /// Checkpoints hold what the optimizer's `save` writes, and a run resumes only with an optimizer of the same `name`.
+  void set_optimizer(const std::string& name, OptimizerFactory make);
+
+  /// Adds a value to the metrics, from the loss function or a callback. A line has its mean over all calls on all ranks
+  /// since the line before, and a Loss is weighted. A tensor stays on its device. Calls during validation are ignored.
+  void log(const std::string& name, const Loss& value);
+  void log(const std::string& name, const torch::Tensor& value) { log(name, Loss(value, 1)); }
+  void log(const std::string& name, double value) { log(name, torch::scalar_tensor(value, torch::kFloat64)); }
+  /// The same for an amount, such as this rank's tokens. A line has the sum over all ranks as NAME_per_second.
+  void count(const std::string& name, const torch::Tensor& amount);
+  void count(const std::string& name, double amount) { count(name, torch::scalar_tensor(amount, torch::kFloat64)); }
 
   /// Adds to the checkpoints. Rank 0's value is saved, and every rank gets it back.
   void register_state(const std::string& name, torch::Tensor tensor);
@@ -129,10 +177,16 @@ class Trainer {
   /// that resumes at a validated step repeats the second, so that registered state comes out the same.
   void on_step(std::function<void(std::int64_t step)> callback);
   void on_evaluation(std::function<void(std::int64_t step, const Metrics&)> callback);
+  /// Runs on every rank before clipping and the update, with the gradients of the mean loss over all ranks. It may
+  /// change them in place, in the same way on every rank.
+  void on_gradients(std::function<void(std::int64_t step, const NamedTensors& gradients)> callback);
   /// Any rank may call it during `fit`. All then save and stop at the same, slightly later, step.
   void request_stop();
+  /// For `on_step` or `on_evaluation`, on any rank. Makes this step the last: the fit is finished, and a rerun trains
+  /// no more.
+  void finish_early();
 
-  /// Starts the run, resumes it, or finds it done.
+  /// Starts the fit, resumes it, or finds it done. A program may make several, in the same order at every start.
   Result fit(const std::shared_ptr<const Dataset>& training,
              const std::shared_ptr<const Dataset>& validation = nullptr);
 

@@ -14,6 +14,7 @@
 #include "gputrain/launch/controller/ownership.h"
 #include "gputrain/launch/controller/requeue.h"
 #include "gputrain/runs/checkpoints.h"
+#include "gputrain/runs/fits.h"
 #include "gputrain/runs/provenance.h"
 #include "gputrain/runs/registry.h"
 #include "gputrain/slurm/client.h"
@@ -44,7 +45,7 @@ std::optional<Decision> Controller::reason_not_to_start() const {
         State::failed,
         fmt::format("Slurm requeued the job, but the program cannot resume and would start over; {}", kHowToResume)};
   }
-  const int fruitless = runs::attempts_without_progress(attempts_, runs::newest_step(run_));
+  const int fruitless = runs::attempts_without_progress(attempts_, runs::saved_steps(run_));
   if (fruitless < request_.max_attempts) return std::nullopt;
   return Decision{State::failed, attempts_used_up(fruitless, hides_progress())};
 }
@@ -55,7 +56,7 @@ bool Controller::may_be_starting(double until) const {
   return request_.traits.may_resume && (attempts_.empty() || until - attempts_.back().started < kStartUpSeconds);
 }
 
-bool Controller::hides_progress() const { return request_.resumes_by_itself && runs::newest_step(run_) == 0; }
+bool Controller::hides_progress() const { return request_.resumes_by_itself && runs::saved_steps(run_) == 0; }
 
 // A job's own script may put a date or a port among the arguments, and its requeue is still the same run.
 std::optional<CommandChange> Controller::find_change() const {
@@ -104,13 +105,13 @@ int Controller::run() {
       now.set_state(State::running, "starting");
       now.host = core::host_name();
       now.pid = ::getpid();
-      now.resumable = request_.traits.resumable || (status.resumable && (automatic_ || runs::newest_step(run_) > 0));
+      now.resumable = request_.traits.resumable || (status.resumable && (automatic_ || runs::saved_steps(run_) > 0));
       now.mirror = {};
       now.job_id = job_id;
       now.job_restarts = job_id.empty() ? -1 : job_restarts_;
     });
     if (!request_.mirror.empty()) {
-      mirror_.emplace(run_, request_.mirror, environment_, automatic_ && runs::newest_step(run_) > 0);
+      mirror_.emplace(run_, request_.mirror, environment_, automatic_ && runs::saved_steps(run_) > 0);
       attempts_ = runs::read_attempts(run_);
       try {
         change = find_change();  // the mirror may have brought a command and checkpoints
@@ -187,7 +188,7 @@ Decision Controller::attempt(StopMonitor& stops, int restarts) {
   const Layout layout = allocation_.layout(run_, restarts);
   attempts_.push_back({.started = core::wall_time(),
                        .automatic = automatic_ || restarts > 0,
-                       .from_step = runs::newest_step(run_),
+                       .from_step = runs::saved_steps(run_),
                        .job_id = slurm::own_job_id(environment_),
                        .nodes = layout.nodes,
                        .ranks = layout.world_size,
@@ -213,14 +214,15 @@ Decision Controller::attempt(StopMonitor& stops, int restarts) {
   });
   run_.require_writer();
   tick(true);
-  // torchrun and accelerate turn a script's exit code into their own.
-  if (outcome.code != kExitFinished && run_.status().saved_to_stop) outcome.code = kExitStopped;
+  // torchrun and accelerate turn a script's exit code into their own, and a program on the library may drop its code.
+  if (const runs::Status last = run_.status(); last.saved_to_stop && (outcome.code != kExitFinished || last.trainer))
+    outcome.code = kExitStopped;
   code_ = outcome.code;
   Decision decision =
       decide_next_step(describe_end(outcome, stops, restarts), request_.max_attempts, request_.max_restarts);
   runs::Attempt& record = attempts_.back();
   record.ended = core::wall_time();
-  record.saved_step = runs::newest_step(run_);
+  record.saved_step = runs::saved_steps(run_);
   record.exit_code = outcome.code;
   record.reason = decision.reason = runs::without_secrets(decision.reason, environment_);
   record.cpu_seconds = outcome.cpu_seconds;
@@ -250,9 +252,9 @@ AttemptEnd Controller::describe_end(const Outcome& outcome, const StopMonitor& s
                     .resumable = status.resumable,
                     .may_be_starting = may_be_starting(core::wall_time()),
                     .hides_progress = hides_progress(),
-                    .has_checkpoint = !runs::list_checkpoints(run_).empty(),
+                    .has_checkpoint = !runs::list_checkpoints(run_).empty() || runs::saved_steps(run_) > 0,
                     .permanent = status.failure.permanent,
-                    .attempts_without_progress = runs::attempts_without_progress(attempts_, runs::newest_step(run_)),
+                    .attempts_without_progress = runs::attempts_without_progress(attempts_, runs::saved_steps(run_)),
                     .restarts_done = restarts,
                     .job_restarts = job_restarts_};
   if (!status.failure.reason.empty() && outcome.code < core::kKilledBySignal)

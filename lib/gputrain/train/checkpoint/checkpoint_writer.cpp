@@ -31,6 +31,7 @@ CheckpointWriter::CheckpointWriter(runs::RunDirectory run, int keep, comm::Chann
     const models::Metadata facts = models::read_tensors(run_.best_weights()).metadata;
     best_score_ = std::stod(facts.at("score"));
     best_step_ = std::stoll(facts.at("step"));
+    if (facts.contains("score_of")) best_metric_ = facts.at("score_of");
   } catch (const std::exception&) {
     core::log_warning(run_.best_weights().string() +
                       " is damaged or is not this run's, and the next evaluation replaces it");
@@ -100,13 +101,15 @@ void CheckpointWriter::save(Snapshot snapshot, std::int64_t step, Json state, st
   });
 }
 
-void CheckpointWriter::offer_as_best(std::int64_t step, double score) {
+void CheckpointWriter::offer_as_best(std::int64_t step, double score, const std::string& metric) {
+  if (std::exchange(best_metric_, metric) != metric) best_score_ = -HUGE_VAL;
   if (!(score > best_score_)) return;
   best_score_ = score;
-  then([this, step, score] {
+  then([this, step, score, metric] {
     models::TensorFile best = models::read_tensors(weights_of(step));
     best.metadata["step"] = std::to_string(step);
     best.metadata["score"] = fmt::format("{}", score);
+    if (!metric.empty()) best.metadata["score_of"] = metric;
     run_.require_writer();
     core::replace_file(run_.best_weights(), [&](core::OutputFile& file) {
       models::write_tensors(best.tensors, best.metadata, [&](std::string_view piece) { file.write(piece); });

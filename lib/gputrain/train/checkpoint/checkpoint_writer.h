@@ -22,8 +22,9 @@ class CheckpointWriter {
   void check();
 
   void save(Snapshot snapshot, std::int64_t step, Json state, std::optional<runs::Losses> losses);
-  /// Makes the weights of the checkpoint of `step` the best ones, if `score` is the highest so far.
-  void offer_as_best(std::int64_t step, double score);
+  /// Makes the weights of the checkpoint of `step` the best ones, if `score` is the highest so far. `metric` says what
+  /// was scored, and is empty for the default. Scores of another metric are forgotten.
+  void offer_as_best(std::int64_t step, double score, const std::string& metric);
   /// Makes them model.safetensors, unless they are already.
   void finish(std::int64_t step);
 
@@ -37,6 +38,7 @@ class CheckpointWriter {
   int keep_;
   comm::Channel& channel_;
   std::optional<std::int64_t> best_step_;
+  std::string best_metric_;
   double best_score_ = -HUGE_VAL;
   std::future<void> last_;
 };

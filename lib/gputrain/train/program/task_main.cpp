@@ -6,9 +6,9 @@
 #include "gputrain/core/stop_signals.h"
 #include "gputrain/core/text.h"
 #include "gputrain/formats/json.h"
+#include "gputrain/train/program/task.h"
+#include "gputrain/train/program/trainer_options.h"
 #include "gputrain/train/wandb_sender.h"
-#include "task.h"
-#include "trainer_options.h"
 
 namespace gputrain::app {
 
@@ -16,7 +16,7 @@ namespace {
 
 cli::Usage usage_of(const Task& task) {
   cli::Usage usage = task.usage();
-  std::ranges::copy(trainer_options(), std::back_inserter(usage.options));
+  std::ranges::copy(trainer_options(task.defaults()), std::back_inserter(usage.options));
   usage.options.insert(
       usage.options.end(),
       {{"wandb", "PROJECT",
@@ -28,6 +28,19 @@ cli::Usage usage_of(const Task& task) {
   return usage;
 }
 
+// A mistake of the program's author. A name must work in a config file too, where case and underscores do not count.
+void check_names(const cli::Usage& usage) {
+  for (const cli::Option& option : usage.options) {
+    const std::string& name = option.name;
+    if (name.empty() || name[0] == '-' ||
+        name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-") != std::string::npos)
+      throw InputError(fmt::format("the program has an option named '{:.80}'", name),
+                       "use small letters, digits and dashes, as in hidden-width");
+    if (name == "help" || std::ranges::count(usage.options, name, &cli::Option::name) > 1)
+      throw InputError(fmt::format("the program has two options named --{}", name), "give its own one another name");
+  }
+}
+
 cli::Arguments read_arguments(const Task& task, const Command& line) {
   cli::Arguments arguments(usage_of(task), line);
   if (arguments.has("config")) arguments.fill(cli::read_config(arguments.text("config")));
@@ -35,7 +48,7 @@ cli::Arguments read_arguments(const Task& task, const Command& line) {
 }
 
 TrainerOptions checked_options(Task& task, const cli::Arguments& arguments) {
-  TrainerOptions options = read_trainer_options(arguments);
+  TrainerOptions options = read_trainer_options(arguments, task.defaults());
   const std::string project = arguments.text("wandb");
   if (arguments.has("wandb") && (project.empty() || project.find_first_of("/\\#?%:") != std::string::npos)) {
     throw InputError(fmt::format("--wandb is '{:.80}'", project),
@@ -64,7 +77,8 @@ int check(Task& task, const Command& own_line) {
 // Without a launcher, it asks one, and prints any refusal. That must come before a GPU is opened.
 bool host_may_train(const Task& task, const Command& line) {
   const auto environment = Environment::current();
-  const Path launcher = core::own_executable().parent_path() / "gputrain";
+  Path launcher = core::own_executable().parent_path() / "gputrain";
+  if (!std::filesystem::exists(launcher)) launcher = core::find_program("gputrain", environment).value_or(launcher);
   if (environment.has("GPUTRAIN_LAUNCHER") || environment.has("SLURM_PROCID") || !std::filesystem::exists(launcher))
     return true;
   Command question = {launcher, "helper", "--", "may-train"};
@@ -95,6 +109,12 @@ void pass_on_wandb_project(const Task& task, const Command& line) {
 }  // namespace
 
 int task_main(Task& task, const Command& line) {
+  try {
+    check_names(usage_of(task));
+  } catch (const Error& error) {
+    core::log_error(error);
+    return error.exit_code();
+  }
   // These work even beside a mistake.
   const auto asks_for = [&](const char* option) { return std::ranges::count(line, option) > 0; };
   if (asks_for("--help") || asks_for("-h") || asks_for("--version")) {
@@ -109,9 +129,8 @@ int task_main(Task& task, const Command& line) {
   // Inside the group, so that a mistake which every rank sees is reported once.
   return run([&](Group& group) {
     const cli::Arguments arguments = read_arguments(task, line);
-    // Until the Trainer takes over, so that a stop during start-up still ends with code 75.
     std::optional<core::StopSignals> signals;
-    if (task.trains(arguments)) signals.emplace();
+    if (task.holds_signals(arguments)) signals.emplace();
     return task.run(group, arguments, checked_options(task, arguments));
   });
 }
