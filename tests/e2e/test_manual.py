@@ -129,6 +129,14 @@ def test_tutorial(page, stack):
     assert "val_loss" in (folder / "report.html").read_text()
 
 
+def test_language_data(page, stack):
+    cache = {"GPUTRAIN_CACHE": BUILD / "fetched"}
+    result = run(*split(page.left[0]), env=cache, code=None)
+    need(result.returncode == 0, f"the model hub: {result.stderr}")
+    folder = re.search(r"commit \w{12} +(\S+)", page.follow(stack.enter_context(Shell(*BASH, env=cache))))[1]
+    assert Path(folder, "model.safetensors").is_file()
+
+
 def test_cluster(page, downloads, lab):
     page.change({**ON_CPUS, **SMALL_CIFAR, **FEW_EPOCHS})
     Path("train.py").write_text(SCRIPT)

@@ -132,6 +132,7 @@ Tokens find_or_prepare(const TokenRequest& request, const Environment& environme
 
   core::make_directories(folder);
   const Path lock_file = folder / ("." + key + ".lock");
+  if (core::FileLock::is_held(lock_file)) core::log_notice("waiting for the tokens of " + request.data.string());
   const auto lock = core::FileLock::acquire(lock_file, kLongestPreparation);
   if (!lock) throw Error("another process has been preparing " + request.data.string() + " for a day", "end it");
   if (Tokens tokens = open_cached(file, request.max_length)) return tokens;

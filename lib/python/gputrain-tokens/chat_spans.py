@@ -58,7 +58,7 @@ class ChatTemplate:
         if not found:
             raise BadInput(
                 "the chat template does not end an answer with one of the tokenizer's special tokens",
-                f"{OTHER_TEMPLATE}, which writes {{{{ eos_token }}}} after an answer; or the model cannot learn to stop",
+                f"{OTHER_TEMPLATE}, which writes {{{{ eos_token }}}} after an answer",
             )
         self.end_of_turn = ending[: found.end()]
 
@@ -75,7 +75,10 @@ class ChatTemplate:
 
     def span_of(self, index: int, chat: Chat, text: str, as_prompt: bool) -> tuple[int, int]:
         messages = chat.messages
-        marked = self.render([*messages[:index], MARKED_ANSWER, *messages[index + 1 :]], chat.tools, as_prompt)
+        try:
+            marked = self.render([*messages[:index], MARKED_ANSWER, *messages[index + 1 :]], chat.tools, as_prompt)
+        except BadInput:  # The template accepts the chat itself, so its own words would mislead.
+            marked = ""
         before, mark, after = marked.partition(MARK)
         # The model writes all that follows the prompt, such as Qwen3's <think> or the space after Llama 2's [/INST].
         prompts = [self.render(messages[:index], chat.tools, True)] if self.has_generation_prompt and index else []

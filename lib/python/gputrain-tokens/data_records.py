@@ -155,6 +155,8 @@ def take_content(fields: dict[str, Any]) -> Text | Completion | Chat:
         return Completion(take_text(fields, "prompt"), take_text(fields, "completion"))
     if "text" in fields:
         return Text(take_text(fields, "text"))
+    if not fields:
+        raise BadInput("the record is empty, or all its fields are null", FORMATS)
     raise BadInput(f"the fields {quoted(list(fields))} are not those of a known format", FORMATS)
 
 
@@ -178,7 +180,10 @@ def record_of(value: Any, place: str) -> Record:
 def check_is_text(text: str, first_line: int) -> None:
     if found := NOT_TEXT.search(text):
         line = first_line + text.count("\n", 0, found.start())
-        raise BadInput(f"line {line}: this is not text in UTF-8", "save the file with the encoding UTF-8")
+        what = "a NUL byte" if found[0] == "\0" else "a byte of another encoding"
+        raise BadInput(
+            f"line {line}: it has {what}, so it is not text in UTF-8", "save the file with the encoding UTF-8"
+        )
 
 
 def parse_json(text: str, first_line: int) -> Any:
@@ -186,8 +191,10 @@ def parse_json(text: str, first_line: int) -> Any:
     try:
         return json.loads(text.rstrip())
     except json.JSONDecodeError as error:
+        line, reason = first_line + error.lineno - 1, error.msg.removesuffix(" at")
+        near = text[max(0, error.pos - 20) : error.pos + 20].strip()
         raise BadInput(
-            f"line {first_line + error.lineno - 1}: this is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}",
+            f"line {line}: this is not JSON: {reason} at column {error.colno}, near {near!r}",
             "write each record as one JSON object on one line, with a line break inside a string as \\n",
         ) from None
     except (RecursionError, ValueError):
