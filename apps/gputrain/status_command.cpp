@@ -27,12 +27,20 @@ Json describe_fits(const std::vector<runs::FitDirectory>& fits) {
   return rows;
 }
 
+std::string reason_of(const runs::RunDirectory& run, const insight::RunState& now) {
+  if (now.state != runs::State::finished || !now.reason.empty()) return now.reason;
+  const Json description =
+      formats::object_or_empty(core::try_read_file(run.fit(now.recorded.fit).path() / "run.json").value_or(""));
+  const std::string why = formats::text_field(formats::object_field(description, "finished_early"), "reason");
+  return why.empty() ? "" : "early, because " + why;
+}
+
 Json describe_run(const runs::RunDirectory& run, const std::string& name, const insight::RunState& now) {
   const Json recorded = json_of(now.recorded);
   Json row = {{"name", name},
               {"run_dir", run.path().string()},
               {"state", name_of(now.state)},
-              {"reason", now.reason},
+              {"reason", reason_of(run, now)},
               {"seconds_left", nullptr}};
   for (const char* key : {"step", "total_steps", "job_id", "host", "checkpoint_time", "mirror"})
     row[key] = recorded.value(key, Json());

@@ -59,6 +59,7 @@ def test_patience_ends_at_the_same_step_through_resumes_and_can_be_raised():
     fit("run", *options, 2)
     fit("run", *options, 4)
     assert "nothing to train" in fit("run", *options, 4).stderr
+    assert "early, because val_mae has not improved" in run("gputrain", "status", "run").stdout
     assert status("run")["step"] == last and final("run") == final("whole")
 
 

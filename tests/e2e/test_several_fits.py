@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import ROOT, largest_difference, metrics, read_json, run, status, weights
+from harness import BUILD, ROOT, largest_difference, metrics, read_json, run, started, status, wait_until, weights
 
 MEMBERS = ["", "fits/2", "fits/3"]
 
@@ -96,6 +96,33 @@ def test_the_mirror_brings_back_every_fit(plan, folders):
     assert "nothing to train" in restored and "resuming at step 3 of 5" in restored
     assert results("run", folders) == results("far", folders) == results("whole", folders)
     assert len(read_json("run/attempts.json")["attempts"]) == 2
+
+
+def test_a_fit_s_folder_can_be_told_to_stop():
+    with started("test-fits", "--plan", "ensemble", "--pace", 0.5, "--run-dir", "run") as program:
+        wait_until(lambda: status("run").get("fit"))
+        run("gputrain", "stop", "run/fits/2")
+        program.wait(60)
+    assert status("run")["state"] == "stopped" and not Path("run/fits/3").exists()
+
+
+@pytest.mark.slurm
+@pytest.mark.long
+def test_a_requeue_goes_on_in_a_later_fit(cluster, prefix):
+    shutil.copy(BUILD / "bin/test-fits", prefix / "bin")
+    ensemble = ["--plan", "ensemble", "--max-steps", 200]
+    limits = ["--ranks-per-node", 2, "--time", 30, "--max-attempts", 1]
+    job, run_dir = cluster.submit(*limits, "--", "test-fits", *ensemble, "--pace", 0.3)
+    for attempt in (1, 2):  # the second saves nothing at the top of the run directory
+        wait_until(lambda: [status(run_dir).get(key) for key in ("attempt", "fit")] == [attempt, "2"])  # noqa: B023
+        saved = status(run_dir)["step"]
+        wait_until(lambda: status(run_dir).get("fit") and status(run_dir)["step"] > saved)  # noqa: B023
+        cluster.admin("scontrol", "update", f"JobId={job}", "EndTime=now+2")
+    wait_until(lambda: status(run_dir).get("attempt") == 3, timeout=200)
+    Path("hurry").touch()
+    assert cluster.wait_for_end(job, run_dir)["state"] == "finished"
+    launch("calm", *ensemble, ranks=2)
+    assert results(run_dir) == results("calm")
 
 
 def test_two_fits_cannot_have_one_name():

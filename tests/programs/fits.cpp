@@ -1,6 +1,7 @@
 // Programs that use the Trainer at the level of a fit: test-fits --plan NAME [OPTIONS]. Rank 0 prints a line for each
 // fit, with its step, its directory and the sum of the model's weights afterwards.
 #include <csignal>
+#include <thread>
 
 #include "gputrain/gputrain.h"
 
@@ -17,6 +18,7 @@ struct Choices {
   std::string metrics = "mae";
   std::string logs;
   int signal_fit = 1, signal_at = 0, request_at = 0, finish_at = 0, finish_after = 0, first_steps = 0;
+  double pace = 0;
   bool own_schedule = false, derivatives = false;
 };
 
@@ -90,6 +92,8 @@ class Program {
   void after_step(std::int64_t step) {
     if (!choices_.logs.empty() && is_last_rank()) current_->log("last_step", static_cast<double>(step));
     if (fits_ == choices_.signal_fit && step == choices_.signal_at) std::raise(SIGUSR1);
+    if (fits_ > 1 && !std::filesystem::exists("hurry"))
+      std::this_thread::sleep_for(std::chrono::duration<double>(choices_.pace));
     if (fits_ == 1 && step == choices_.request_at) current_->request_stop();
     if (is_last_rank() && step == choices_.finish_at) current_->finish_early();
   }
@@ -144,6 +148,7 @@ int main(int argc, char** argv) {
   line.add("finish-at", &choices.finish_at, "the last rank finishes early at this step", may_change);
   line.add("finish-after", &choices.finish_after, "or after this many validations", may_change);
   line.add("first-steps", &choices.first_steps, "the length of the first stage", may_change);
+  line.add("pace", &choices.pace, "seconds for a step after the first fit, until the file hurry exists", may_change);
   line.add("own-schedule", &choices.own_schedule, "the learning rate falls evenly");
   line.add("derivatives", &choices.derivatives, "validate on a derivative", may_change);
   bool eval_gradients = true;

@@ -327,7 +327,8 @@ Remote::Names Mirror::result_files() const {
 
 std::map<std::string, std::string> Mirror::changed_files() const {
   Remote::Names names = core::concatenated(result_files(), {"status.json", "attempts.json", "job.sbatch"});
-  for (const char* folder : {"logs", "config"}) names = core::concatenated(names, files_under(run_.path(), folder));
+  for (const char* folder : {"logs", "config", "evaluations"})
+    names = core::concatenated(names, files_under(run_.path(), folder));
   std::map<std::string, std::string> changed;
   for (const std::string& name : names) {
     std::error_code missing;

@@ -104,7 +104,10 @@ FitPlace FitSequence::place(const Call& call, const Environment& environment) {
             : !is_fresh && !entry->is_named && (entry == earlier.back() || entry->trainer == call.setup.id);
     if (may_be_same && entry->is_continued_by(call)) return entry->place;
   }
-  return new_place(call, run, earlier);
+  FitPlace fresh = new_place(call, run, earlier);
+  // A trial ends in the first fit, and looks for its results at the top.
+  if (earlier.empty() && environment.has("GPUTRAIN_TRIAL")) fresh.folder.clear();
+  return fresh;
 }
 
 void FitSequence::record(const Call& call, const FitPlace& place, const End& end) {

@@ -24,6 +24,7 @@ void Fit::run_trial(Loader& loader) {
                 {"began", core::wall_time()},
                 {"total_steps", total_steps_},
                 {"steps_per_epoch", sampler_.batches_left()},
+                {"eval_every", options_.eval_every},
                 {"batch_size", options_.batch_size},
                 {"checkpoint_steps", options_.checkpoint_steps},
                 {"checkpoint_seconds", options_.checkpoint_seconds},

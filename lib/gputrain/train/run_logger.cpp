@@ -92,6 +92,7 @@ RunLogger::RunLogger(Group& group, const TrainerOptions& options, const Environm
   if (!has_launcher_) run_.become_writer();
   if (!fit_name_.empty()) {
     fit_.create();
+    fit_.clear_stop_request();
     fit_lock_ = fit_.lock(runs::RunDirectory::Role::trainer);
   }
   const double now = core::wall_time();
@@ -228,6 +229,8 @@ void RunLogger::draw_progress() const {
 void RunLogger::watch() {
   draw_progress();
   if (const auto request = run_.stop_request()) channel_.request(comm::Channel::kStop, request->reason);
+  if (const auto request = fit_name_.empty() ? std::nullopt : fit_.stop_request())
+    channel_.request(comm::Channel::kStop, request->reason);
   if (deadline_ && core::wall_time() + runs::stop_margin(run_.status()).count() >= *deadline_)
     channel_.request(comm::Channel::kStop, "the deadline");
   if (since_status_.elapsed() < Seconds(1)) return;
