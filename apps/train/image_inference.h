@@ -1,14 +1,19 @@
 #pragma once
 
-#include "gputrain/cli/options.h"
-#include "gputrain/gputrain.h"
+#include "image_weights.h"
 
 namespace gputrain::app {
 
-/// --predict.
-void predict(Group& group, Network& network, const cli::Arguments& arguments, const ImageData& data,
-             ImageOptions images, const TrainerOptions& options);
-/// --evaluate.
-void evaluate(Group& group, Trainer& trainer, const ImageData& data, bool as_json);
+/// --predict, in image_prediction.cpp.
+void predict(Group& group, const cli::Arguments& arguments, const ImageWeights& weights, const TrainerOptions& options);
+
+/// --evaluate, in image_evaluation.cpp.
+void evaluate(Group& group, const cli::Arguments& arguments, const ImageWeights& weights,
+              const TrainerOptions& options);
+
+/// The cross-entropy of a batch.
+Loss summed_loss(const torch::Tensor& logits, const torch::Tensor& labels, double label_smoothing = 0);
+/// "loss" and "accuracy".
+std::map<std::string, Loss> classifier_metrics(const torch::Tensor& logits, const torch::Tensor& labels);
 
 }  // namespace gputrain::app

@@ -3,8 +3,8 @@
 #include "gputrain/core/log.h"
 #include "gputrain/core/text.h"
 #include "gputrain/datasets/catalogue.h"
-#include "gputrain/models/tensor_file.h"
 #include "gputrain/train/settings.h"
+#include "image_data_options.h"
 #include "image_inference.h"
 #include "task.h"
 
@@ -12,7 +12,7 @@ namespace gputrain::app {
 
 namespace {
 
-namespace functional = torch::nn::functional;
+constexpr double kMaxHoldOut = 0.9;
 
 void freeze(Network& network, const std::vector<std::string>& patterns) {
   for (const std::string& pattern : patterns) {
@@ -30,18 +30,28 @@ void freeze(Network& network, const std::vector<std::string>& patterns) {
   }
 }
 
-ImageOptions read_image_options(const cli::Arguments& arguments) {
-  const bool is_resnet = arguments.choice("model", network_names()).starts_with("resnet");
-  const std::string normalize = arguments.choice("normalize", {"auto", "unit", "imagenet"});
-  return {.size = static_cast<int>(arguments.integer("image-size", 1, 8192).value_or(0)),
-          .channels = is_resnet ? 3 : 0,
-          .augment = arguments.choice("augment", {"auto", "none", "flip", "crop", "resized-crop"}),
-          .normalize = normalize != "auto" ? normalize
-                       : is_resnet         ? "imagenet"
-                                           : "unit",
-          .hold_out = *arguments.number("hold-out", 0, 0.9),
-          .seed = static_cast<std::uint64_t>(*arguments.integer("seed", 0, INT64_MAX)),
-          .skip_corrupt = arguments.flag("skip-corrupt")};
+/// Where no weights have a say.
+ImageSetup setup_from_options(const cli::Arguments& arguments) {
+  // With --weights the model may be left out, and all models take the same options.
+  const std::string model = arguments.has("model") ? arguments.choice("model", network_names()) : "";
+  return {model, read_image_options(arguments, model)};
+}
+
+void check_combination(const cli::Arguments& arguments, bool trains) {
+  const auto require = [&](const char* name) {
+    if (!arguments.has(name)) throw InputError(fmt::format("--{} is missing", name), "see `gputrain-train --help`");
+  };
+  if (!trains && !arguments.has("weights"))
+    throw InputError("--evaluate and --predict need --weights", "name a run's directory, or a file of weights");
+  if (!arguments.has("weights")) require("model");
+  if (trains || (!arguments.has("predict") && !arguments.has("val-data"))) require("data");
+  if (arguments.has("weights-key")) require("weights");
+  if (arguments.has("csv") && (!arguments.has("predict") || arguments.flag("json")))
+    throw InputError("--csv is for --predict, and does not go with --json", "leave it out, or correct the others");
+  if (trains && arguments.number("hold-out", 0, 1) > kMaxHoldOut) {
+    throw InputError(fmt::format("{} is '{}'", arguments.label("hold-out"), arguments.text("hold-out")),
+                     fmt::format("give a number from 0 to {}; only --evaluate takes 1", kMaxHoldOut));
+  }
 }
 
 double dropout_of(const cli::Arguments& arguments) { return *arguments.number("dropout", 0, 0.999); }
@@ -59,52 +69,55 @@ class ImageClassification : public Task {
   int run(Group& group, const cli::Arguments& arguments, TrainerOptions options) override;
 
  private:
+  static int fit(Group& group, const cli::Arguments& arguments, std::optional<ImageWeights> weights,
+                 TrainerOptions options);
+
+  /// The weights that --check has last read, and the options that named them. The runs of a sweep mostly share them.
+  mutable std::optional<ImageWeights> checked_weights_;
+  mutable std::pair<std::string, std::string> checked_as_;
   /// By name. They are only there for the names of their parameters, which no data changes.
   std::map<std::string, std::shared_ptr<Network>> samples_;
 };
 
 cli::Usage ImageClassification::usage() const {
+  std::vector<cli::Option> options = {
+      {"model", "NAME", core::join(network_names(), ", ") + " (default: the one that --weights is for)"}};
+  std::ranges::copy(image_data_options(), std::back_inserter(options));
+  options.insert(
+      options.end(),
+      {{"weights", "RUN|FILE",
+        "start from these weights: a run's directory, safetensors, torch.save, or a name from `gputrain fetch`"},
+       {"weights-key", "KEY", "which part of that file to load, where several fit, as in teacher"},
+       {"freeze", "PATTERN", "do not train the parameters or layers with these names, as in layer1 or 'layer[12]'", "",
+        true},
+       {"label-smoothing", "X", "from 0 to 1", "0"},
+       {"dropout", "X", "before the last layer", "0"},
+       {"recompute", "", "activation checkpointing: less memory, more time"},
+       {"evaluate", "",
+        "do not train: print the loss, the accuracy of each class and the confusion matrix of --weights, on the "
+        "validation images of --data, or on all of a test set"},
+       {"predict", "FOLDER", "do not train: print the class that --weights gives each image there"},
+       {"json", "", "print those two as JSON"},
+       {"csv", "FILE", "write the predictions as a CSV table; - prints it"}});
   return {
       .command = "gputrain-train",
       .synopsis = "--model NAME --data PATH [OPTIONS]",
       .summary = "Train an image classifier, on one rank or on all that `gputrain run` or `gputrain submit` starts.",
-      .options =
-          {{"model", "NAME", core::join(network_names(), ", ")},
-           {"data", "PATH",
-            "IDX, CIFAR or .npy files, folders of images, tar shards, a name from `gputrain fetch`, or `generated`"},
-           {"weights", "FILE", "start from these weights: safetensors, torch.save, or a name from `gputrain fetch`"},
-           {"freeze", "PATTERN", "do not train the parameters or layers with these names, as in layer1 or 'layer[12]'",
-            "", true},
-           {"label-smoothing", "X", "from 0 to 1", "0"},
-           {"dropout", "X", "before the last layer", "0"},
-           {"image-size", "N",
-            "the side of the images that the model sees (default: the data's own, or 224 for image files)"},
-           {"augment", "NAME", "none, flip, crop or resized-crop; auto suits the data", "auto"},
-           {"normalize", "NAME", "unit or imagenet; auto is imagenet for the ResNets", "auto"},
-           {"hold-out", "X", "the share to validate on, where the data has no split", "0.1"},
-           {"skip-corrupt", "", "name a corrupt image and go on"},
-           {"recompute", "", "activation checkpointing: less memory, more time"},
-           {"evaluate", "", "do not train: print the loss and accuracy of --weights on the validation data"},
-           {"predict", "FOLDER", "do not train: print the class that --weights gives each image there"},
-           {"json", "", "print those two as JSON"}},
+      .options = options,
       .examples = {
           "gputrain-train --model cnn --data fashion-mnist --epochs 5",
           "gputrain run --gpus 2 -- gputrain-train --model resnet50 --weights resnet50 --data cifar10 --image-size 224 "
           "--lr 1e-4",
-          "gputrain-train --model resnet18 --data photos --weights runs/a/best.safetensors --predict new-photos"}};
+          "gputrain-train --weights runs/a --evaluate --data test-photos",
+          "gputrain-train --weights runs/a --predict new-photos --csv predictions.csv"}};
 }
 
 void ImageClassification::check(const cli::Arguments& arguments, const TrainerOptions& options) {
-  for (const char* name : {"model", "data"}) {
-    if (!arguments.has(name)) throw InputError(fmt::format("--{} is missing", name), "see `gputrain-train --help`");
-  }
-  if (!trains(arguments) && !arguments.has("weights"))
-    throw InputError("--evaluate and --predict need --weights", "name a run's best.safetensors or model.safetensors");
-  read_image_options(arguments);
+  check_combination(arguments, trains(arguments));
+  const std::string model = setup_from_options(arguments).model;
   dropout_of(arguments);
   smoothing_of(arguments);
-  if (!trains(arguments) || (!arguments.has("freeze") && options.groups.empty())) return;
-  const std::string model = arguments.choice("model", network_names());
+  if (model.empty() || !trains(arguments) || (!arguments.has("freeze") && options.groups.empty())) return;
   if (!samples_.contains(model)) samples_[model] = make_network(model, {.height = 8, .width = 8, .classes = 2});
   for (const torch::Tensor& parameter : samples_[model]->parameters()) parameter.set_requires_grad(true);
   freeze(*samples_[model], arguments.all("freeze"));
@@ -112,40 +125,51 @@ void ImageClassification::check(const cli::Arguments& arguments, const TrainerOp
 }
 
 void ImageClassification::warn_before_job(const cli::Arguments& arguments) const {
-  using Kind = datasets::CatalogueItem::Kind;
-  for (const auto& [name, kind] : {std::pair("data", Kind::data), {"weights", Kind::weights}}) {
-    const std::string given = arguments.text(name);
-    if (given.empty() || given == "generated") continue;
-    std::error_code unreadable;
-    if (!std::filesystem::exists(datasets::resolve_name(given, kind, Environment::current()), unreadable)) {
-      core::log_warning(fmt::format("--{} {} does not exist on this machine", name, given),
+  ImageSetup setup = setup_from_options(arguments);
+  if (const std::string given = arguments.text("weights"); !given.empty()) {
+    const Path path = datasets::resolve_name(given, datasets::CatalogueItem::Kind::weights, Environment::current());
+    if (std::error_code unreadable; !std::filesystem::exists(path, unreadable)) {
+      core::log_warning(fmt::format("--weights {} does not exist on this machine", given),
                         "correct it, unless it is on the compute nodes alone");
+    } else if (ImageWeights::is_awaited(path)) {
+      core::log_warning(fmt::format("the run {} has saved no weights so far", given),
+                        "this job must start after it has");
+    } else {
+      const std::pair named_as(given, arguments.text("weights-key"));
+      if (!checked_weights_ || checked_as_ != named_as) checked_weights_.emplace(arguments, Notices());
+      checked_as_ = named_as;
+      setup = checked_weights_->setup(arguments, trains(arguments));
     }
   }
+  if (!trains(arguments)) setup.images.hold_out = 0;
+  check_data(arguments, setup.images, trains(arguments));
 }
 
 int ImageClassification::run(Group& group, const cli::Arguments& arguments, TrainerOptions options) {
   samples_.clear();
-  const ImageOptions images = read_image_options(arguments);
-  const std::string model = arguments.choice("model", network_names());
+  std::optional<ImageWeights> weights;
+  if (arguments.has("weights")) weights.emplace(arguments, Notices{group.rank() == 0});
+  if (trains(arguments)) return fit(group, arguments, std::move(weights), std::move(options));
+  (arguments.has("predict") ? predict : evaluate)(group, arguments, weights.value(), options);
+  return kExitFinished;
+}
+
+int ImageClassification::fit(Group& group, const cli::Arguments& arguments, std::optional<ImageWeights> weights,
+                             TrainerOptions options) {
+  const ImageSetup setup = weights ? weights->setup(arguments, true) : setup_from_options(arguments);
+  const auto& [model, images] = setup;
   const double dropout = dropout_of(arguments), smoothing = smoothing_of(arguments);
   const ImageData data = open_images(arguments.text("data"), images);
-  if (group.rank() == 0) core::log_notice("data: " + data.description);
+  if (group.rank() == 0) report_data(data);
   torch::manual_seed(options.seed);
   const auto network =
       make_network(model, {data.channels, data.height, data.width, static_cast<int>(data.classes.size()), dropout,
                            arguments.flag("recompute")});
   std::string first_weights;
-  if (arguments.has("weights")) {
-    // A new head is for training; it would make nonsense of an evaluation.
-    const std::string notice =
-        load_weights(*network, arguments.text("weights"), !trains(arguments) ? "" : network->head());
-    if (group.rank() == 0 && !notice.empty()) core::log_notice(notice);
+  if (weights) {
+    weights->load_to_train(*network, data, images);
+    weights.reset();
     first_weights = models::digest_of(*network, network->head());
-  }
-  if (arguments.has("predict")) {
-    predict(group, *network, arguments, data, images, options);
-    return kExitFinished;
   }
   freeze(*network, arguments.all("freeze"));
   options.settings = {{"model", model},
@@ -157,23 +181,12 @@ int ImageClassification::run(Group& group, const cli::Arguments& arguments, Trai
                       {"freeze", core::join(arguments.all("freeze"), " ")},
                       {"weights", first_weights}};
 
-  const auto summed_loss = [](const torch::Tensor& logits, const torch::Tensor& labels, double label_smoothing) {
-    const auto settings = functional::CrossEntropyFuncOptions().reduction(torch::kSum).label_smoothing(label_smoothing);
-    return Loss(functional::cross_entropy(logits, labels, settings), static_cast<double>(labels.size(0)));
-  };
   Trainer trainer(
       group, network, [&](const Batch& batch) { return summed_loss(network->forward(batch[0]), batch[1], smoothing); },
       options);
-  trainer.set_metrics([&](const Batch& batch) {
-    const torch::Tensor logits = network->forward(batch[0]);
-    return std::map<std::string, Loss>{
-        {"loss", summed_loss(logits, batch[1], 0)},
-        {"accuracy", {(logits.argmax(1) == batch[1]).sum(), static_cast<double>(batch[1].size(0))}}};
-  });
-  if (!arguments.flag("evaluate"))
-    return trainer.fit(data.train, arguments.flag("no-eval") ? nullptr : data.validation).exit_code();
-  evaluate(group, trainer, data, arguments.flag("json"));
-  return kExitFinished;
+  trainer.set_metrics([&](const Batch& batch) { return classifier_metrics(network->forward(batch[0]), batch[1]); });
+  trainer.describe_weights(formats::to_metadata(describe_classifier(arguments, setup, data)));
+  return trainer.fit(data.train, arguments.flag("no-eval") ? nullptr : data.validation).exit_code();
 }
 
 }  // namespace

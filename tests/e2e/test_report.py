@@ -132,3 +132,17 @@ def test_more_host_memory_is_advised_only_where_the_host_s_was_full(reason, memo
     attempt = {"started": 1, "ended": 9, "cpus": 1, "cpu_seconds": 8, "memory_bytes": 2**35, "peak_bytes": 2**32}
     written_run("a", [attempt], [], state="failed", reason=reason)
     assert report("a")[0]["next_time"].endswith(memory)
+
+
+def test_each_fit_has_its_curves_and_own_metrics_are_drawn():
+    def lines(*errors):
+        return [json.dumps({"step": step, "mae": 2 * mae, "val_mae": mae}) for step, mae in enumerate(errors, 1)]
+
+    written_run("a", [], lines(3, 1, 2))
+    Path("a/run.json").write_text('{"format_version": 1, "settings": {}, "best": {"metric": "mae", "goal": "min"}}')
+    assert report("--no-html", "a")[0]["best_val_mae"] == 1
+    Path("a/fits").mkdir()
+    written_run("a/fits/tune", [], lines(0.5, 0.25))
+    assert [(fit["name"], fit["val_mae"]) for fit in report("a")[0]["fits"]] == [("1", 2), ("tune", 0.25)]
+    curves = {curve["name"]: curve["y"] for curve in evaluate("report.html", SECTIONS)["mae"]["data"]}
+    assert (len(curves), curves["a fit 1 mae"], curves["a fit tune val_mae"]) == (4, [6, 2, 4], [0.5, 0.25])

@@ -10,6 +10,9 @@ namespace gputrain::insight {
 
 namespace {
 
+/// Each may add a million counts to the page.
+constexpr std::size_t kMaxEvaluations = 8;
+
 std::vector<runs::Attempt> attempts_of(const runs::RunDirectory& run, const RunState& now) {
   auto attempts = runs::read_attempts(run);
   const std::string created = formats::text_field(run.description(), "created");
@@ -32,13 +35,13 @@ std::vector<runs::Attempt> attempts_of(const runs::RunDirectory& run, const RunS
 }
 
 void add_line(const runs::MetricsLine& line, double steps, History& history) {
+  auto& all = history.fits.back().series;
   for (const auto& [name, value] : line.numbers()) {
     if (name == "step" || name == "time") continue;
-    auto series = history.series.find(name);
-    if (series == history.series.end() && history.series.size() < History::kMaxSeries)
-      series = history.series.try_emplace(name).first;
-    history.has_more_series |= series == history.series.end();
-    if (series == history.series.end()) continue;
+    auto series = all.find(name);
+    if (series == all.end() && all.size() < History::kMaxSeries) series = all.try_emplace(name).first;
+    history.has_more_series |= series == all.end();
+    if (series == all.end()) continue;
     series->second.add(line.step(), value);
     if (name.ends_with("_seconds")) history.seconds[name] += name == "val_seconds" ? value : value * steps;
   }
@@ -74,6 +77,8 @@ double Series::mean() const {
 
 double Series::highest() const { return std::ranges::max(points_, {}, &Point::high).high; }
 
+double Series::lowest() const { return std::ranges::min(points_, {}, &Point::low).low; }
+
 Json Series::points() const {
   Json arrays;
   for (const Point& point : points_) {
@@ -87,15 +92,21 @@ Json Series::points() const {
 }
 
 History read_history(const runs::RunDirectory& run, const RunState& now) {
-  History history{.attempts = attempts_of(run, now)};
+  History history{.attempts = attempts_of(run, now), .evaluations = runs::read_evaluations(run)};
+  history.evaluations.resize(std::min(history.evaluations.size(), kMaxEvaluations));
   std::vector<double> last_seen(history.attempts.size(), 0.0);
-  double step_before = 0;
-  runs::read_metrics(run, [&](const runs::MetricsLine& line) {
-    add_line(line, std::max(line.step() - std::exchange(step_before, line.step()), 0.0), history);
-    const auto time = line.find("time");
-    const auto later = std::ranges::upper_bound(history.attempts, time.value_or(0), {}, &runs::Attempt::started);
-    if (time && later != history.attempts.begin()) last_seen[later - history.attempts.begin() - 1] = *time;
-  });
+  for (const runs::FitDirectory& fit : runs::list_fits(run)) {
+    history.fits.push_back({fit, {}});
+    double step_before = 0;
+    runs::read_metrics(fit.directory, [&](const runs::MetricsLine& line) {
+      add_line(line, std::max(line.step() - std::exchange(step_before, line.step()), 0.0), history);
+      const auto time = line.find("time");
+      const auto later = std::ranges::upper_bound(history.attempts, time.value_or(0), {}, &runs::Attempt::started);
+      if (!time || later == history.attempts.begin()) return;
+      double& last = last_seen[later - history.attempts.begin() - 1];
+      last = std::max(last, *time);
+    });
+  }
   // An attempt that was killed lasted at least until its last line.
   for (std::size_t i = 0; i < last_seen.size(); ++i) {
     runs::Attempt& attempt = history.attempts[i];

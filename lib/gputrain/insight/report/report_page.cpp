@@ -10,17 +10,24 @@ namespace gputrain::insight {
 
 Json page_data(const std::string& name, const runs::RunDirectory& run, const History& history, const Summary& summary) {
   const Json description = run.description();
-  Json data = {{"name", name},
-               {"summary", summary.lines},
-               {"figures", summary.figures},
-               {"series", Json::object()},
-               {"attempts", Json::array()},
-               {"settings", formats::object_field(description, "settings")}};
+  Json data = {{"name", name},          {"summary", summary.lines},     {"figures", summary.figures},
+               {"fits", Json::array()}, {"evaluations", Json::array()}, {"attempts", Json::array()}};
   data["origin"] =
       Json::array({Json::array({"directory", run.path().string()}),
                    Json::array({"command", core::shell_join(formats::field(description, "command", Command{}))}),
                    Json::array({"git commit", formats::text_field(description, "git_commit")})});
-  for (const auto& [metric, series] : history.series) data["series"][metric] = series.points();
+  for (const FitHistory& fit : history.fits) {
+    Json one = {{"name", history.is_one_fit() ? name : fmt::format("{} fit {}", name, fit.name)},
+                {"series", Json::object()},
+                {"settings", formats::object_field(fit.directory.description(), "settings")}};
+    for (const auto& [metric, series] : fit.series) one["series"][metric] = series.points();
+    data["fits"].push_back(std::move(one));
+  }
+  for (const runs::Evaluation& evaluation : history.evaluations) {
+    data["evaluations"].push_back(runs::to_json(evaluation));
+    data["evaluations"].back().update(
+        {{"weights", evaluation.weights}, {"data", evaluation.data}, {"date", evaluation.date}});
+  }
   for (const runs::Attempt& attempt : history.attempts) {
     data["attempts"].push_back({{"started", attempt.started},
                                 {"ended", attempt.ended},

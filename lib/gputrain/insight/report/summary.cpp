@@ -19,11 +19,11 @@ constexpr double kHeadroom = 1.25;
 
 double length(const Attempt& attempt) { return attempt.ended - attempt.started; }
 
-void add_results(const History& history, Summary& summary) {
-  const auto add = [&](const char* metric, const char* key, const char* label, double (Series::*figure)() const,
-                       const auto& show) {
-    const auto found = history.series.find(metric);
-    if (found == history.series.end()) return;
+void add_results(const FitHistory& fit, Summary& summary) {
+  const auto add = [&](const std::string& metric, const std::string& key, const std::string& label,
+                       double (Series::*figure)() const, const auto& show) {
+    const auto found = fit.series.find(metric);
+    if (found == fit.series.end()) return;
     const double value = (found->second.*figure)();
     summary.figures[key] = value;
     summary.lines.emplace_back(label, show(value));
@@ -34,10 +34,31 @@ void add_results(const History& history, Summary& summary) {
   add("val_loss", "val_loss", "last validation loss", &Series::last, plain);
   add("val_accuracy", "val_accuracy", "last accuracy", &Series::last, per_cent);
   add("val_accuracy", "best_val_accuracy", "best accuracy", &Series::highest, per_cent);
+  for (const auto& [name, series] : fit.series) {
+    const bool is_ours = name == "val_loss" || name == "val_accuracy" || name == "val_samples" || name == "val_seconds";
+    if (name.starts_with("val_") && !is_ours) add(name, name, "last " + name, &Series::last, plain);
+  }
+  const Json best = formats::object_field(fit.directory.description(), "best");
+  if (const std::string name = "val_" + formats::text_field(best, "metric"); name != "val_accuracy") {
+    add(name, "best_" + name, "best " + name,
+        formats::text_field(best, "goal") == "max" ? &Series::highest : &Series::lowest, plain);
+  }
   add("samples_per_second", "samples_per_second", "throughput", &Series::mean,
       [](double value) { return fmt::format("{:.0f} samples/s", value); });
   add("gpu0_utilization", "gpu_utilization", "GPU 0 utilization", &Series::mean,
       [](double value) { return fmt::format("{:.0f}%", value); });
+}
+
+void add_fits(const History& history, Summary& summary) {
+  for (const FitHistory& fit : history.fits) {
+    Summary own{{{"name", fit.name}}};
+    add_results(fit, own);
+    std::vector<std::string> results;
+    results.reserve(own.lines.size());
+    for (const auto& [label, value] : own.lines) results.push_back(fmt::format("{} {}", label, value));
+    summary.figures["fits"].push_back(own.figures);
+    summary.lines.emplace_back("fit " + fit.name, results.empty() ? "no results" : core::join(results, ", "));
+  }
 }
 
 void add_commands(const Json& description, Summary& summary) {
@@ -148,7 +169,17 @@ Summary summarize(const runs::RunDirectory& run, const RunState& now, const Hist
       {{"state", name_of(now.state) + (now.reason.empty() ? "" : ": " + now.reason)},
        {"step", total > 0 ? fmt::format("{} of {}", step, total) : std::to_string(step)}}};
   add_commands(run.description(), summary);
-  add_results(history, summary);
+  if (history.is_one_fit()) {
+    add_results(history.fits[0], summary);
+  } else {
+    add_fits(history, summary);
+  }
+  for (std::size_t i = 0; i < history.evaluations.size(); ++i) {
+    const runs::Evaluation& one = history.evaluations[i];
+    summary.lines.emplace_back(fmt::format("evaluation {}", i + 1),
+                               fmt::format("{:.2f}% of {} in {}, by {} at {}", 100 * one.accuracy,
+                                           core::counted(one.samples, "image"), one.data, one.weights, one.date));
+  }
   if (history.has_more_series)
     summary.lines.emplace_back("left out", fmt::format("the metrics beyond the first {}", History::kMaxSeries));
   if (history.attempts.empty()) return summary;

@@ -2,6 +2,7 @@
 "use strict";
 
 const runs = JSON.parse(document.getElementById("runs").textContent);
+const fits = runs.flatMap((run) => run.fits);
 const COLOURS = ["#2a6fdb", "#e0701a", "#1d9a6c", "#b03fb5", "#c9334b", "#0e98a8", "#8a6d1d", "#596175"];
 const DASHES = ["solid", "dash", "dot", "dashdot"];
 const colourOf = (index) => COLOURS[index % COLOURS.length];
@@ -37,17 +38,17 @@ function addSection(title, wide) {
 }
 
 // `linesOf` gives a run's [label, value] pairs. The table has a row for each label and a column for each run.
-function addComparison(title, linesOf, keep = () => true) {
-  const columns = runs.map((run) => new Map(linesOf(run)));
+function addComparison(title, compared, linesOf, keep = () => true) {
+  const columns = compared.map((run) => new Map(linesOf(run)));
   const labels = [...new Set(columns.flatMap((column) => [...column.keys()]))];
   const rows = labels.map((name) => [name, columns.map((column) => column.get(name) ?? "")]).filter(([, values]) => keep(values));
   if (rows.length === 0) return;
   const table = add(addSection(title, true), "table");
   table.className = "by-run";
-  if (runs.length > 1) {
+  if (compared.length > 1) {
     const head = add(table, "tr");
     add(head, "th");
-    runs.forEach((run, index) => (add(head, "th", run.name).style.color = colourOf(index)));
+    compared.forEach((run, index) => (add(head, "th", run.name).style.color = colourOf(index)));
   }
   for (const [name, values] of rows) {
     const row = add(table, "tr");
@@ -64,18 +65,18 @@ function addPlot(section, traces, layout) {
 
 function addChart({ title, names, scale = 1, fromZero = false }) {
   const traces = [];
-  runs.forEach((run, runIndex) => {
-    names.filter((name) => Object.hasOwn(run.series, name)).forEach((name, nameIndex) => {
-      const { step, mean, low, high } = run.series[name];
-      const color = colourOf(runs.length > 1 ? runIndex : nameIndex);
-      const words = [runs.length > 1 && run.name, (names.length > 1 || runs.length === 1) && name.replace(/_(seconds|utilization|memory_bytes|celsius|watts)$/, "")];
+  fits.forEach((fit, fitIndex) => {
+    names.filter((name) => Object.hasOwn(fit.series, name)).forEach((name, nameIndex) => {
+      const { step, mean, low, high } = fit.series[name];
+      const color = colourOf(fits.length > 1 ? fitIndex : nameIndex);
+      const words = [fits.length > 1 && fit.name, (names.length > 1 || fits.length === 1) && name.replace(/_(seconds|utilization|memory_bytes|celsius|watts)$/, "")];
       const scaled = (values) => values.map((value) => value * scale);
-      const shared = { legendgroup: `${runIndex} ${name}`, x: step, mode: "lines" };
+      const shared = { legendgroup: `${fitIndex} ${name}`, x: step, mode: "lines" };
       if (low) {
         const band = { ...shared, line: { width: 0 }, showlegend: false, hoverinfo: "skip" };
         traces.push({ ...band, y: scaled(low) }, { ...band, y: scaled(high), fill: "tonexty", fillcolor: color + "26" });
       }
-      const dash = runs.length > 1 ? DASHES[nameIndex % DASHES.length] : "solid";
+      const dash = fits.length > 1 ? DASHES[nameIndex % DASHES.length] : "solid";
       traces.push({ ...shared, y: scaled(mean), name: label(words.filter(Boolean).join(" ")), mode: step.length < 30 ? "lines+markers" : "lines", line: { color, width: 1.5, dash } });
     });
   });
@@ -84,11 +85,50 @@ function addChart({ title, names, scale = 1, fromZero = false }) {
 }
 
 function addCharts() {
-  const names = [...new Set(runs.flatMap((run) => Object.keys(run.series)))];
+  const names = [...new Set(fits.flatMap((fit) => Object.keys(fit.series)))];
   for (const chart of CHARTS) addChart({ ...chart, names: names.filter((name) => chart.metrics.test(name)) });
-  for (const name of names) {
-    if (!NOT_CHARTED.test(name) && !CHARTS.some((chart) => chart.metrics.test(name))) addChart({ title: name, names: [name] });
+  // A metric shares its chart with its value on the validation data.
+  const others = names.filter((name) => !NOT_CHARTED.test(name) && !CHARTS.some((chart) => chart.metrics.test(name)));
+  for (const stem of new Set(others.map((name) => name.replace(/^val_/, "")))) {
+    const pair = others.filter((name) => name.replace(/^val_/, "") === stem);
+    addChart({ title: pair.length > 1 ? stem : pair[0], names: pair });
   }
+}
+
+function addEvaluation(run, { classes, class_accuracy, class_samples, confusion_matrix, data, weights, date }) {
+  const subject = `${runs.length > 1 ? run.name + ", " : ""}${weights} on ${data}`;
+  // Positions stand in for the names, which Plotly would otherwise read as numbers or dates.
+  const places = classes.map((_, index) => index);
+  const names = classes.map(label);
+  const ticks = classes.length <= 50 ? { tickvals: places, ticktext: names } : { showticklabels: false, ticks: "" };
+  const axis = (text) => ({ ...ticks, title: { text }, automargin: true, zeroline: false, showgrid: false });
+  const bars = {
+    type: "bar",
+    x: places,
+    y: class_accuracy.map((share) => (share === null ? null : 100 * share)),
+    hovertext: names.map((name, index) => `${name}, ${class_samples[index]} images`),
+    hoverinfo: "y+text",
+    marker: { color: COLOURS[0] },
+  };
+  const section = addSection(`Accuracy of each class (%): ${subject}`, true);
+  add(section, "p", `Evaluated at ${date}.`);
+  addPlot(section, [bars], { xaxis: axis("class"), yaxis: { range: [0, 100] } });
+  if (!confusion_matrix) return;
+  // The colour is the share of the row, so that a small class shows as clearly as a large one.
+  const matrix = {
+    type: "heatmap",
+    z: confusion_matrix.map((row, index) => row.map((count) => count / Math.max(class_samples[index], 1))),
+    text: confusion_matrix,
+    texttemplate: classes.length <= 25 ? "%{text}" : "",
+    hovertext: confusion_matrix.map((row, truth) => row.map((count, guess) => (count ? `${count} of ${names[truth]} taken for ${names[guess]}` : ""))),
+    hovertemplate: "%{hovertext}<extra></extra>",
+    zmin: 0,
+    zmax: 1,
+    colorscale: [[0, "#fff"], [1, COLOURS[0]]],
+    colorbar: { tickformat: ".0%" },
+  };
+  const layout = { height: Math.min(200 + 28 * classes.length, 900), xaxis: axis("predicted class"), yaxis: { ...axis("true class"), autorange: "reversed" } };
+  addPlot(addSection(`Confusion matrix: ${subject}`, true), [matrix], layout);
 }
 
 const barsByRun = () => ({
@@ -141,12 +181,13 @@ function addAttempts() {
 }
 
 document.title = document.querySelector("h1").textContent = runs.length > 1 ? `${runs.length} runs compared` : runs[0].name;
-addComparison("Summary", (run) => run.summary);
+addComparison("Summary", runs, (run) => run.summary);
 addCharts();
+for (const run of runs) for (const evaluation of run.evaluations) addEvaluation(run, evaluation);
 addTimeSpent();
 addAttempts();
-addComparison("Origin", (run) => run.origin, (values) => values.some(Boolean));
-addComparison(runs.length > 1 ? "Settings that differ" : "Settings", (run) => Object.entries(run.settings),
-  (values) => (runs.length > 1 ? new Set(values).size > 1 : values[0] !== ""));
+addComparison("Origin", runs, (run) => run.origin, (values) => values.some(Boolean));
+addComparison(fits.length > 1 ? "Settings that differ" : "Settings", fits, (fit) => Object.entries(fit.settings),
+  (values) => (fits.length > 1 ? new Set(values).size > 1 : values[0] !== ""));
 // Only now that every section is in place are the widths known.
 for (const plot of plots) Plotly.newPlot(...plot, { responsive: true, displayModeBar: false });
