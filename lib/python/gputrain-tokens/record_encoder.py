@@ -96,7 +96,8 @@ class RecordEncoder:
 
     def show(self, tokens: list[int], trained: bytes) -> str:
         """What the tokens spell, on one line, with the trained spans between « and »."""
-        pieces, position, decoded = [], 0, 0
+        pieces: list[str] = []
+        position = decoded = 0
         for is_trained, run in groupby(b"\0" + trained[1:SHOWN_TOKENS]):
             if len(pieces) == SHOWN_SPANS:
                 break
