@@ -16,4 +16,5 @@
 #include "gputrain/train/autocast.h"
 #include "gputrain/train/command_line.h"
 #include "gputrain/train/data_parallel.h"
+#include "gputrain/train/run.h"
 #include "gputrain/train/trainer.h"

@@ -78,7 +78,7 @@ def test_stop_works_on_a_full_disk():
         until [ -e begun ]; do sleep 0.1; done
         cat /dev/zero > disk/filler; gputrain stop disk/run && wait"""
     Path("disk").mkdir()
-    assert "will save and stop" in run("unshare", "--mount", "sh", "-c", script, timeout=60).stderr
+    assert "will get SIGTERM" in run("unshare", "--mount", "sh", "-c", script, timeout=60).stderr
 
 
 def test_status_lists_all_runs_although_one_cannot_be_read():

@@ -49,7 +49,7 @@ std::optional<Hang> Watchdog::find_hang(Seconds now) const {
     if (state.beat.traced) return std::nullopt;
     if (now - state.heard > timeout_) return Hang{Hang::Kind::frozen, {rank}};
     any_quiet |= is_quiet(rank, now);
-    held_up |= state.beat.waiting || !state.beat.may_take_long;
+    held_up |= state.beat.waiting || !state.beat.may_take_long || state.beat.must_work;
     if (!state.beat.waiting || state.beat.collectives < collectives) holding_up.push_back(rank);
   }
   if (!held_up || any_quiet || now - progressed_ <= timeout_) return std::nullopt;

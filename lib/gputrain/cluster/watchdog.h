@@ -24,10 +24,12 @@ struct Heartbeat {
   std::int64_t collectives = 0;
   double cpu_seconds = 0;
   double busy_seconds = 0;  ///< Spent on its own part of training steps.
+  /// The phase may take long, but is a step of training, so it is a hang if nothing is done and nobody waits.
+  bool must_work = false;
 };
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Heartbeat, step, phase, may_take_long, waiting, traced, progress,
-                                                collectives, cpu_seconds, busy_seconds)
+                                                collectives, cpu_seconds, busy_seconds, must_work)
 
 struct Hang {
   enum class Kind {

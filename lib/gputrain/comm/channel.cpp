@@ -94,7 +94,8 @@ cluster::Heartbeat Channel::beat() const {
           progress_,
           collectives_,
           static_cast<double>(cpu.tv_sec) + static_cast<double>(cpu.tv_nsec) / 1e9,
-          busy_seconds_};
+          busy_seconds_,
+          must_work_};
 }
 
 void Channel::send(Json message) {
@@ -228,7 +229,13 @@ Channel::VoteResult Channel::vote() {
 void Channel::enter(const char* phase, bool may_take_long) {
   phase_ = phase;
   may_take_long_ = may_take_long;
+  must_work_ = false;
   ++progress_;
+}
+
+void Channel::enter_own_step() {
+  enter("the program's loop", true);
+  must_work_ = true;
 }
 
 void Channel::set_gpu_readings(Json note) {

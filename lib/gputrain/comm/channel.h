@@ -49,6 +49,8 @@ class Channel {
 
   /// What the watchdog is told. `phase` must be a literal.
   void enter(const char* phase, bool may_take_long);
+  /// A step of a program's own loop, which may take long, but only while it uses the processor.
+  void enter_own_step();
   void set_step(std::int64_t step) { step_ = step; }
   void note_progress() { ++progress_; }
   void note_collective() { ++collectives_, ++progress_; }
@@ -118,6 +120,7 @@ class Channel {
 
   std::atomic<const char*> phase_{"start-up"};
   std::atomic<bool> may_take_long_{true};
+  std::atomic<bool> must_work_{false};
   std::atomic<bool> device_stalled_{false};
   std::atomic<int> waiting_{0};
   std::atomic<std::int64_t> step_{0};

@@ -13,8 +13,12 @@ namespace gputrain::launch {
 
 namespace {
 
-// The file by which `gputrain.Run` marks its checkpoints.
-constexpr const char* kRunMarker = "gputrain-run.json";
+// Whether Python's `gputrain.Run` or C++'s `gputrain::Run` has written it.
+bool is_of_run_class(const runs::Checkpoint& checkpoint) {
+  if (std::filesystem::exists(checkpoint.path / "gputrain-run.json")) return true;
+  const auto manifest = runs::read_manifest(checkpoint);
+  return manifest && formats::object_field(*manifest, "state").contains("own_loop");
+}
 
 // "train" for pkg/train.py and for -m pkg.train.
 std::string entry_name(const Invocation& call) {
@@ -91,7 +95,7 @@ std::optional<CommandChange> check_command(const runs::RunDirectory& run, const 
   // Through JSON, as the recorded one has been, which replaces what is not UTF-8.
   CommandChange change{formats::field(description, "command", Command{}),
                        Json::parse(formats::to_text(runs::command_without_secrets(program, environment)))};
-  const bool is_marked = !saved.empty() && std::filesystem::exists(saved.back().path / kRunMarker);
+  const bool is_marked = !saved.empty() && is_of_run_class(saved.back());
   const bool wraps_trainer = !is_marked && formats::object_field(description, "versions").contains("libtorch");
   if (wraps_trainer || change.before.empty() || same_arguments(change.before, change.now, run.path()))
     return std::nullopt;

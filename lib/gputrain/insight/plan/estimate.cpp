@@ -38,7 +38,7 @@ Measurement measure(const TrialResult& result) {
                      "gputrain.should_stop at every step");
   if (number(trial, "total_steps") <= 0)
     throw InputError("the program does not say how many steps it makes",
-                     "call gputrain.should_stop(step, total_steps)");
+                     "call gputrain.should_stop(step, total_steps), or in C++ set RunOptions::max_steps");
   Measurement found{.ranks = static_cast<int>(std::max<std::int64_t>(result.attempt.ranks, 1)),
                     .nodes = result.attempt.nodes,
                     .gpus = result.attempt.gpus,
