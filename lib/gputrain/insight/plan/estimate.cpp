@@ -56,6 +56,7 @@ Measurement measure(const TrialResult& result) {
                     .checkpoint_seconds = number(trial, "checkpoint_seconds"),
                     .keep_checkpoints = formats::field(trial, "keep_checkpoints", std::int64_t{3}),
                     .checkpoint_bytes = static_cast<double>(result.status.checkpoint_bytes)};
+  found.eval_every = formats::count_field(trial, "eval_every");
   found.start_up = std::max(number(trial, "began") - result.started, 0.0) +
                    std::max(number(warm_up, "seconds") - number(warm_up, "steps") * found.step, 0.0);
   // A script's checkpoint is taken to hold the weights and Adam's two moments.
@@ -74,12 +75,14 @@ Estimate estimate(const Measurement& trial, int ranks, int nodes, const Links& l
                            ring_latency(ranks, nodes);
   run.training = static_cast<double>(trial.total_steps) * (run.measured ? trial.step : projected);
   const std::int64_t epochs = trial.steps_per_epoch > 0 ? (trial.total_steps - 1) / trial.steps_per_epoch + 1 : 1;
-  run.evaluations = trial.evaluation > 0 ? epochs : 0;
+  const std::int64_t extra = trial.eval_every > 0 ? (trial.total_steps - 1) / trial.eval_every : 0;
+  run.evaluations = trial.evaluation <= 0 ? 0 : trial.eval_every > 0 ? extra + 1 : epochs;
   run.evaluating = static_cast<double>(run.evaluations) * trial.evaluation * share;
 
   // Every save sets the clock of the timed ones back.
-  run.saves = std::min(epochs + (trial.checkpoint_steps > 0 ? (trial.total_steps - 1) / trial.checkpoint_steps : 0),
-                       trial.total_steps);
+  run.saves =
+      std::min(epochs + extra + (trial.checkpoint_steps > 0 ? (trial.total_steps - 1) / trial.checkpoint_steps : 0),
+               trial.total_steps);
   const double between = (run.training + run.evaluating) / static_cast<double>(run.saves);
   if (trial.checkpoint_seconds > 0)
     run.saves =

@@ -31,6 +31,7 @@ struct Measurement {
   std::int64_t keep_checkpoints = 3;
   double checkpoint_bytes = 0;
   double gradient_bytes = 0;
+  std::int64_t eval_every = 0;
 };
 
 /// Throws if the program did not say enough.
