@@ -99,6 +99,8 @@ run_benchmark() {
     fi
     PATH=$build_dir/bin:$peer/bin:$PATH
   fi
+  PYTHONPATH=$(ensure_wheels language-peer "${portable_wheels[@]}")
+  export PYTHONPATH
   GPUTRAIN_BUILD=$build_dir exec python "$root/tests/bench/bench.py" "$@"
 }
 

@@ -15,6 +15,7 @@ sys.path.append(str(Path(__file__).parents[1] / "support"))
 import cards  # noqa: E402
 import estimates  # noqa: E402
 import gpu_training  # noqa: E402
+import language  # noqa: E402
 import long_runs  # noqa: E402
 import overheads  # noqa: E402
 import run_cost  # noqa: E402
@@ -35,14 +36,18 @@ PARTS = {
     "long-runs": long_runs.long_runs,
     "estimates": estimates.estimates,
 }
+# These make their own model and data.
+LANGUAGE_PARTS = {"language": language.language, "sharding": language.sharding}
 # On GPUs these parts have a method of their own, which makes its data and gives memory beside speed.
 GPU_PARTS = {"speed": gpu_training.speed, "memory": gpu_training.speed, "savings": gpu_training.savings}
+CPU_PARTS = {"scale", "sharding"}
 
 
 def make_parser():
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     models = [work.model for work in training.WORKS]
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+    parts = ", ".join([*PARTS, *LANGUAGE_PARTS])
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {parts} (default: all)")
     parser.add_argument("--models", nargs="+", choices=models, default=models)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument(
@@ -107,7 +112,7 @@ def main():
     parser = make_parser()
     options = parser.parse_args()
     options.data, options.logs = options.data.resolve(), options.logs.resolve()
-    if unknown := set(options.parts) - set(PARTS):
+    if unknown := set(options.parts) - {*PARTS, *LANGUAGE_PARTS}:
         parser.error(f"there is no part {unknown.pop()}")
     if options.repeats < 1 or options.seconds <= 0 or options.budget <= 0 or (options.gpus or 0) < 0:
         parser.error("--repeats, --seconds and --budget must be above 0, and --gpus at least 0")
@@ -115,7 +120,7 @@ def main():
         parser.error("a simulated accelerator gives no figures: run on a real GPU, or add --rehearse")
     if options.rehearse:
         options.parts, options.seconds, options.repeats = options.parts or ["speed"], 0.001, 1
-        if other := set(options.parts) - set(GPU_PARTS):
+        if other := set(options.parts) - {*GPU_PARTS, "language"}:
             parser.error(f"the part {other.pop()} cannot be rehearsed")
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(name, None)
@@ -127,12 +132,12 @@ def main():
         version = run("gputrain-train", "--version").stdout.strip()
         gpus = take_gpus(options.gpus, version)
         own_method = GPU_PARTS if gpus or options.rehearse else {}
-        parts = options.parts or [part for part in PARTS if not gpus or part != "scale"]
-        if gpus and "scale" in parts:
-            parser.error("the part scale measures CPU ranks: add --gpus 0")
+        parts = options.parts or [part for part in (*PARTS, *LANGUAGE_PARTS) if not gpus or part not in CPU_PARTS]
+        if gpus and (part := next((part for part in parts if part in CPU_PARTS), None)):
+            parser.error(f"the part {part} measures CPU ranks: add --gpus 0")
         if options.precision == "fp16" and not own_method:
             parser.error("fp16 is measured on GPUs alone")
-        if set(parts) - set(own_method) and not (options.data / "train-images-idx3-ubyte.gz").exists():
+        if set(parts) - {*own_method, *LANGUAGE_PARTS} and not (options.data / "train-images-idx3-ubyte.gz").exists():
             remedy = "run `./dev exec gputrain fetch fashion-mnist`, and name its folder with --data"
             parser.error(f"{options.data} has no Fashion-MNIST: {remedy}")
         if "speed" in parts and own_method:
@@ -147,6 +152,8 @@ def main():
             with reported(part):
                 if part in own_method:
                     own_method[part](on_gpus, options.models, precision)
+                elif part in LANGUAGE_PARTS:
+                    LANGUAGE_PARTS[part](sides, options.rehearse)
                 else:
                     PARTS[part](sides, options.models)
     if problems:
