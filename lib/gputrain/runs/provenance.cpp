@@ -26,15 +26,21 @@ Json git_state(const Environment& environment) {
 
 }  // namespace
 
-std::string without_secrets(std::string text, const Environment& environment) {
-  constexpr std::size_t kShortestSecret = 8;
+bool is_secret_name(const std::string& name) {
   constexpr std::array kHints = {"token", "secret", "passw", "_key", "apikey", "_pass", "_jwt"};
+  const std::string lower = core::lower_case(name);
+  const auto has = [&](const char* hint) { return lower.find(hint) != std::string::npos; };
+  return std::ranges::any_of(kHints, has) && !has("tokenizer");
+}
+
+bool is_secret(const std::string& name, const std::string& value) {
+  constexpr std::size_t kShortestSecret = 8;
+  return value.size() >= kShortestSecret && value[0] != '/' && is_secret_name(name);
+}
+
+std::string without_secrets(std::string text, const Environment& environment) {
   for (const auto& [name, value] : environment.variables()) {
-    if (value.size() < kShortestSecret || value[0] == '/' || text.find(value) == std::string::npos) continue;
-    const std::string lower = core::lower_case(name);
-    const bool is_secret =
-        std::ranges::any_of(kHints, [&](const char* hint) { return lower.find(hint) != std::string::npos; });
-    if (is_secret && lower.find("tokenizer") == std::string::npos)
+    if (text.find(value) != std::string::npos && is_secret(name, value))
       text = core::replace_all(text, value, "${" + name + "}");
   }
   return text;
