@@ -7,6 +7,7 @@
 
 #include "gputrain/core/error.h"
 #include "gputrain/core/text.h"
+#include "gputrain/models/parameter_shard.h"
 
 namespace gputrain::models {
 
@@ -264,8 +265,7 @@ Match match_weights(const TensorFile& stored, const torch::nn::Module& model, co
 
 std::string apply_match(torch::nn::Module& model, const Match& match, const std::string& file) {
   const Tensors state = state_of(model);
-  const torch::NoGradGuard no_grad;
-  for (const auto& [name, tensor] : match.tensors) state.at(name).copy_(tensor);
+  for (const auto& [name, tensor] : match.tensors) assign(state.at(name), tensor);
   return match.notices.empty() ? "" : fmt::format("{}: {}", file, core::join(match.notices, "; "));
 }
 

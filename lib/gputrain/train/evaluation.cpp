@@ -72,9 +72,10 @@ std::optional<Trainer::Metrics> evaluate(const Setup& setup, const std::shared_p
   std::int64_t samples = 0;
   while (loader.position().epoch == 0) {
     ranks.channel().enter("evaluation", true);
+    const auto share = std::ssize(sampler.samples(loader.position(), ranks.rank(), ranks.size()));
     const Batch batch = loader.next();
-    samples += batch[0].size(0);
-    for (const auto& [name, value] : batch[0].size(0) > 0 ? setup.metrics(batch) : std::map<std::string, Loss>{}) {
+    samples += share;
+    for (const auto& [name, value] : share > 0 ? setup.metrics(batch) : std::map<std::string, Loss>{}) {
       if (!totals.contains(name))
         totals[name] = torch::zeros({2}, torch::device(ranks.device()).dtype(torch::kFloat64));
       totals[name][0].add_(value.sum.detach().squeeze());

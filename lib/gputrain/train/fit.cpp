@@ -36,7 +36,7 @@ Fit::Fit(const Setup& setup, std::shared_ptr<const Dataset> training, std::share
       training_(std::move(training)),
       validation_(std::move(validation)),
       sampler_(make_sampler(setup, *training_)),
-      transfer_(data::plan_transfer(training_, comm_.device())),
+      transfer_(data::plan_transfer(MicroBatches(setup).source(training_), comm_.device())),
       best_(options_) {}
 
 bool Fit::on_any_rank(bool holds_here) {
@@ -63,8 +63,9 @@ void Fit::train_step(Loader& loader) {
   channel_.set_step(step_ + 1);
   channel_.enter("loading data", false);
   const core::Stopwatch waited;
-  const StepInput input{loader.next(), sampler_.batch_size(position_), step_ + 1,
-                        learning_rate(options_, step_, total_steps_, position_.epoch, setup_.schedule)};
+  StepInput input{loader.next(), sampler_.batch_size(position_), step_ + 1,
+                  learning_rate(options_, step_, total_steps_, position_.epoch, setup_.schedule)};
+  if (training_->is_ragged()) input.ragged_share = std::ssize(sampler_.samples(position_, comm_.rank(), comm_.size()));
   stepper_->step(input, waited.elapsed());
   ++step_;
   position_ = loader.position();
@@ -185,6 +186,7 @@ Trainer::Result Fit::conclude(bool has_trained) {
   const bool finished = step_ == total_steps_ && reported_ && !environment_.has("GPUTRAIN_TRIAL");
   channel_.enter("saving", false);
   stepper_->optimizer().wait_for_snapshot();
+  stepper_->show_average();
   channel_.from_rank_zero([&] {
     if (finished) writer_->finish(step_);
     writer_->wait();

@@ -75,6 +75,7 @@ void Fit::report(const Json& written) {
   const double seconds = stepper_->window().seconds;
   Json line = training_line();
   if (!written.empty()) line = written;
+  if (is_validated) stepper_->show_average();
   if (is_validated && (!line.contains("val_samples") || validation_is_random_)) {
     reported_ = validate(line);
     if (!reported_) return;  // the checkpoint of this step is there, and the next attempt validates it

@@ -80,7 +80,8 @@ void Fit::agree_on_settings() {
                   options_.epochs, options_.max_steps, options_.checkpoint_steps, options_.log_every,
                   validation_ ? "" : "not ", options_.micro_batch, options_.graph ? ", as a graph" : ""),
       fmt::format("fit '{}', validated every {}, best by '{}', patience {} with {}", options_.fit_name,
-                  options_.eval_every, options_.best_metric, options_.patience, options_.min_delta)};
+                  options_.eval_every, options_.best_metric, options_.patience, options_.min_delta),
+      setup_.on_gradients.empty() ? "no on_gradients callback" : "an on_gradients callback"};
   for (const auto& [name, value] : settings_.items()) lines.push_back(name + " " + value.get<std::string>());
   require_agreement(channel_, lines, "the settings");
   // A program may give callbacks to some ranks alone.

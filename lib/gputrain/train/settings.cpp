@@ -12,6 +12,7 @@
 #include "gputrain/runs/fits.h"
 #include "gputrain/train/best_tracker.h"
 #include "gputrain/train/ddp/replica.h"
+#include "gputrain/train/frozen_parameters.h"
 #include "gputrain/train/optim/algorithm.h"
 #include "gputrain/train/tuning.h"
 
@@ -53,19 +54,20 @@ void check_options(const TrainerOptions& options) {
   if (!options.deadline.empty()) core::parse_deadline(options.deadline, "the deadline", 0);
 }
 
-std::size_t group_of(const TrainerOptions& options, const std::string& parameter) {
+std::size_t group_of(const TrainerOptions& options, const std::vector<std::string>& names) {
   const auto matches = [&](const ParameterGroup& group) {
-    return ::fnmatch(group.pattern.c_str(), parameter.c_str(), 0) == 0;
+    return std::ranges::any_of(
+        names, [&](const std::string& name) { return ::fnmatch(group.pattern.c_str(), name.c_str(), 0) == 0; });
   };
   return std::ranges::find_if(options.groups, matches) - options.groups.begin();
 }
 
 void check_trained_parameters(const TrainerOptions& options, const torch::nn::Module& model) {
-  const auto trained = trained_parameters(model);
+  const std::vector<TrainedParameter> trained = trained_parameters(model);
   for (std::size_t group = 0; group < options.groups.size(); ++group) {
-    if (std::ranges::none_of(trained, [&](const auto& named) { return group_of(options, named.first) == group; })) {
+    if (std::ranges::none_of(trained, [&](const auto& each) { return group_of(options, each.names) == group; })) {
       throw InputError("the group '" + options.groups[group].pattern + "' has no trained parameter",
-                       "parameters have names like " + trained.back().first);
+                       "parameters have names like " + trained.back().names[0]);
     }
   }
 }
@@ -121,6 +123,7 @@ Json settings_of(const Setup& setup, const Dataset& training, const Dataset* val
                    {"precision", precision_name(setup.precision)},
                    {"sync-batch-norm", text(options.sync_batch_norm)},
                    {"compress-gradients", text(options.compress_gradients)}};
+  if (options.skip_frozen) settings["frozen-weights"] = frozen_digest(setup);
   if (validation != nullptr) settings["validation-data"] = validation->fingerprint();
   for (const auto& [name, value] : options.settings) {
     if (settings.contains(name))

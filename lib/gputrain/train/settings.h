@@ -19,8 +19,8 @@ Json settings_of(const Setup& setup, const Dataset& training, const Dataset* val
 bool check_unchanged(const Json& saved, const Json& now, const std::vector<std::string>& accepted,
                      const std::string& run);
 
-/// Which of the options' groups a parameter is in; `groups.size()` for none.
-std::size_t group_of(const TrainerOptions& options, const std::string& parameter);
+/// The first of the options' groups that matches any of a parameter's names; `groups.size()` for none.
+std::size_t group_of(const TrainerOptions& options, const std::vector<std::string>& names);
 /// Throws an InputError unless the model has a parameter to train, and one in each group.
 void check_trained_parameters(const TrainerOptions& options, const torch::nn::Module& model);
 

@@ -87,13 +87,14 @@ void StepGraph::warm_up(const StepInput& input, const std::function<Tensor()>& e
   if (!updates.equal(step_.optimizer().steps())) reference_ = std::move(reference);
 }
 
-bool StepGraph::try_capture(std::int64_t samples, bool dry_run) {
+bool StepGraph::try_capture(StepInput input, bool dry_run) {
+  input.batch = inputs_;
   const comm::Communicator::Capture capturing(comm_, dry_run);
   std::string failure;
   try {
     const device::SideStreamScope detour(device::side_stream(comm_.device(), device::SideStream::capture));
     const auto gradients = [&] {
-      step_.compute_gradients(inputs_, samples);
+      step_.compute_gradients(input);
       reduced_ = step_.reduce();
     };
     const auto update = [&] {
@@ -122,7 +123,7 @@ void StepGraph::capture(const StepInput& input) {
     release();
     const std::int64_t before = accelerator_.reserved_bytes();
     inputs_ = clone_of(input.batch);
-    if (!try_capture(input.samples, dry_run)) return;
+    if (!try_capture(input, dry_run)) return;
     const auto taken = static_cast<double>(accelerator_.reserved_bytes() - before);
     is_large_ = taken > kLargeShare * static_cast<double>(comm_.gpu().total_bytes);
   }

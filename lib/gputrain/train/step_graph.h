@@ -37,7 +37,7 @@ class StepGraph {
  private:
   std::vector<std::int64_t> signature_of(const Batch& batch) const;
   void capture(const StepInput& input);
-  bool try_capture(std::int64_t samples, bool dry_run);
+  bool try_capture(StepInput input, bool dry_run);
   void check();
   /// Gives up, and returns false, if any rank has an objection.
   bool agree(const std::string& objection);

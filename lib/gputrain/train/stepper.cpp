@@ -40,7 +40,7 @@ Stepper::Mark Stepper::mark() const {
 void Stepper::run_eagerly(const StepInput& input, Result& result) {
   step_.prepare(input);
   result.marks.push_back(mark());
-  step_.compute_gradients(input.batch, input.samples);
+  step_.compute_gradients(input);
   optimizer().wait_for_snapshot();
   result.marks.push_back(mark());
   const StepTotals reduced = step_.reduce();
@@ -53,6 +53,7 @@ void Stepper::run_eagerly(const StepInput& input, Result& result) {
 }
 
 void Stepper::step(const StepInput& input, Seconds waited_for_data) {
+  show_average(false);
   Result result{input.number, waited_for_data.count()};
   switch (graph_ ? graph_->plan(input) : StepGraph::Plan::eager) {
     case StepGraph::Plan::eager:

@@ -49,6 +49,9 @@ class Stepper {
   const UpdateStrategy& strategy() const { return step_.strategy(); }
   Replica& replica() { return step_.replica(); }
   Optimizer& optimizer() { return step_.optimizer(); }
+  WeightAverage* average() { return step_.average(); }
+  /// Gives the model the average of its weights, if there is one, until the next step or save. All ranks call it.
+  void show_average(bool shown = true) { step_.show_average(shown); }
   MetricsWindow& window() { return window_; }
 
   /// Throws, here or in a later call, if a loss is not finite.

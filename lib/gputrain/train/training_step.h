@@ -1,18 +1,12 @@
 #pragma once
 
 #include "gputrain/data/compact_dataset.h"
+#include "gputrain/train/micro_batches.h"
 #include "gputrain/train/optim/optimizer.h"
+#include "gputrain/train/optim/weight_average.h"
 #include "gputrain/train/setup.h"
 
 namespace gputrain::train {
-
-struct StepInput {
-  /// This rank's share of `samples`.
-  Batch batch;
-  std::int64_t samples = 0;
-  std::int64_t number = 0;
-  double lr = 0;
-};
 
 /// The parts of a training step, in their order. All but `prepare` can be captured in a graph.
 class TrainingStep {
@@ -23,14 +17,19 @@ class TrainingStep {
   const UpdateStrategy& strategy() const { return *strategy_; }
   Replica& replica() { return replica_; }
   Optimizer& optimizer() { return optimizer_; }
+  /// Null without one.
+  WeightAverage* average() { return average_ ? &*average_ : nullptr; }
 
   /// Seeds the generators and sets the learning rate.
   void prepare(const StepInput& input);
   /// The forward and backward passes.
-  void compute_gradients(const Batch& batch, std::int64_t samples);
+  void compute_gradients(const StepInput& input);
   StepTotals reduce();
   void update(const StepTotals& reduced);
   void publish();
+
+  /// Puts the average of the weights into the model, if there is one, or takes it out. All ranks call it.
+  void show_average(bool shown);
 
   /// Forgets a step that ended in an exception before any of its work ran.
   void abandon() { reducer_.abandon(); }
@@ -42,11 +41,13 @@ class TrainingStep {
   const Setup& setup_;
   comm::Communicator& comm_;
   data::Expand expand_;
-  bool has_batch_norm_;
+  MicroBatches micro_batches_;
   std::unique_ptr<UpdateStrategy> strategy_;
   Replica replica_;
   Reducer reducer_;
   Optimizer optimizer_;
+  std::optional<WeightAverage> average_;
+  std::int64_t number_ = 0;
 };
 
 }  // namespace gputrain::train

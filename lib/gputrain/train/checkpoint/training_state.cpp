@@ -1,8 +1,8 @@
 #include "gputrain/train/checkpoint/training_state.h"
 
-#include <fmt/ranges.h>
-
 #include "gputrain/device/streams.h"
+#include "gputrain/train/checkpoint/saved_tensors.h"
+#include "gputrain/train/frozen_parameters.h"
 
 namespace gputrain::train {
 
@@ -10,12 +10,9 @@ namespace {
 
 using torch::Tensor;
 
-const Tensor& saved_as(const models::Tensors& saved, const std::string& name, const Tensor& like) {
-  const auto found = saved.find(name);
-  if (found != saved.end() && found->second.sizes() == like.sizes()) return found->second;
-  throw InputError(fmt::format("the checkpoint has no {} of shape [{}]", name, fmt::join(like.sizes().vec(), ", ")),
-                   "it is another model's: use another --run-dir, and --weights to start from it");
-}
+// With an average, model.safetensors has that, since it is what people want of a checkpoint. The weights that training
+// goes on from are then in optimizer.safetensors, under this suffix.
+constexpr const char* kUnaveraged = ".unaveraged";
 
 // For large sizes this bypasses the cache, which copy_ does not.
 void copy_bytes(const Tensor& copy, const Tensor& source) {
@@ -66,42 +63,51 @@ std::packaged_task<void()> TrainingState::copy_on_side_stream(const Copies& copi
   });
 }
 
+void TrainingState::capture_bucket(std::size_t index, Snapshot& snapshot, Copies& later) {
+  const Bucket& bucket = replica_.buckets()[index];
+  // An empty suffix stands for the model's file.
+  const auto add = [&](const std::string& suffix, const Tensor& source, bool can_wait) {
+    if (setup_.group.rank() != 0) return;
+    const std::string key = fmt::format("bucket {}{}", index, suffix);
+    const Tensor flat = can_wait ? later.emplace_back(buffer_for(key, source), source).first : copy_of(key, source);
+    for (const std::size_t place : bucket.slots) {
+      const Slot& slot = replica_.slots()[place];
+      if (!suffix.empty()) {
+        snapshot.optimizer[slot.name + suffix] = slot.view_in(flat);
+        continue;
+      }
+      for (const std::string& name : slot.names) snapshot.model[name] = slot.view_in(flat);
+    }
+  };
+  const auto add_shard = [&](const std::string& suffix, const Tensor& shard) {
+    add(suffix, strategy_.whole_moment(shard, bucket), strategy_.has_whole_moments());
+  };
+  for (std::size_t moment = 0; moment < optimizer_.moment_names().size(); ++moment)
+    add_shard("." + optimizer_.moment_names()[moment], optimizer_.moment(moment, index));
+  const bool has_average = stepper_.average() != nullptr && stepper_.average()->has_started();
+  if (has_average) add_shard("", stepper_.average()->shards()[index]);
+  // The user's code may change the weights that it can see, unless it has promised not to.
+  const bool are_left_alone = bucket.working.defined() || (!bucket.weights.is_cpu() && setup_.options.half_weights);
+  add(has_average ? kUnaveraged : "", bucket.weights, are_left_alone);
+}
+
 Snapshot TrainingState::capture(std::int64_t step, Position position, double lr) {
   const torch::NoGradGuard no_grad;
-  const bool leads = setup_.group.rank() == 0;
+  stepper_.show_average(false);
   const auto& slots = replica_.slots();
   Snapshot snapshot;
-  std::map<const void*, Tensor> trained;
   // What only the update changes is copied during the next forward and backward pass.
   Copies later;
-  const bool on_cpu = setup_.group.device().is_cpu();
-  const auto flat_copy = [&](const std::string& key, const Tensor& source, bool can_wait) {
-    return can_wait ? later.emplace_back(buffer_for(key, source), source).first : copy_of(key, source);
-  };
-  for (std::size_t index = 0; index < replica_.buckets().size(); ++index) {
-    const Bucket& bucket = replica_.buckets()[index];
-    for (std::size_t moment = 0; moment < optimizer_.moment_names().size(); ++moment) {
-      const Tensor whole = strategy_.whole_moment(optimizer_.moment(moment, index), bucket);
-      if (!leads) continue;
-      const Tensor flat = flat_copy(fmt::format("moment {} {}", moment, index), whole, strategy_.has_whole_moments());
-      for (const std::size_t slot : bucket.slots)
-        snapshot.optimizer[slots[slot].name + "." + optimizer_.moment_names()[moment]] = slots[slot].view_in(flat);
-    }
-    if (!leads) continue;
-    // The user's code may change the weights that it can see, unless it has promised not to.
-    const bool are_left_alone = bucket.working.defined() || (!on_cpu && setup_.options.half_weights);
-    const Tensor flat = flat_copy(fmt::format("weights {}", index), bucket.weights, are_left_alone);
-    for (const std::size_t slot : bucket.slots)
-      trained[slots[slot].parameter.unsafeGetTensorImpl()] = slots[slot].view_in(flat);
-  }
-  if (!leads) return snapshot;
+  for (std::size_t index = 0; index < replica_.buckets().size(); ++index) capture_bucket(index, snapshot, later);
+  if (setup_.group.rank() != 0) return snapshot;
 
   snapshot.metadata = setup_.weights_metadata;
-  for (const auto& [name, tensor] : models::state_of(*setup_.model)) {
-    const auto found = trained.find(tensor.unsafeGetTensorImpl());
-    snapshot.model[name] = found != trained.end() ? found->second : copy_of("model " + name, tensor);
-    if (found != trained.end()) snapshot.parameters.push_back(name);
+  if (setup_.options.skip_frozen) snapshot.metadata["frozen"] = "left out";
+  for (const Slot& slot : slots) std::ranges::copy(slot.names, std::back_inserter(snapshot.parameters));
+  for (const auto& [name, tensor] : state_to_save(setup_)) {
+    if (!snapshot.model.contains(name)) snapshot.model[name] = copy_of("model " + name, tensor);
   }
+  if (const CustomOptimizer* custom = optimizer_.custom()) snapshot.optimizer.merge(custom->save());
   const Tensor steps = copy_of("steps", optimizer_.steps());
   for (std::size_t slot = 0; slot < slots.size(); ++slot)
     snapshot.optimizer[slots[slot].name + ".step"] = steps[static_cast<std::int64_t>(slot)];
@@ -114,28 +120,41 @@ Snapshot TrainingState::capture(std::int64_t step, Position position, double lr)
                     {"loss_scale", copy_of("loss scale", optimizer_.loss_scale())},
                     {"good_steps", copy_of("good steps", optimizer_.good_steps())}};
   for (const auto& [name, tensor] : setup_.tensors) snapshot.state["user." + name] = copy_of("user " + name, tensor);
-  for (const auto& [name, custom] : setup_.custom) {
-    std::string bytes = custom.save();
-    snapshot.state["user." + name] = torch::from_blob(bytes.data(), {std::ssize(bytes)}, torch::kUInt8).clone();
-  }
-  snapshot.complete = on_cpu ? copy_on_writer_thread(std::move(later)) : copy_on_side_stream(later);
+  for (const auto& [name, custom] : setup_.custom) snapshot.state["user." + name] = bytes_as_tensor(custom.save());
+  snapshot.complete =
+      setup_.group.device().is_cpu() ? copy_on_writer_thread(std::move(later)) : copy_on_side_stream(later);
   return snapshot;
 }
 
 void TrainingState::restore_model(const models::Tensors& saved) {
   std::map<const void*, Tensor> masters;
   for (const Slot& slot : replica_.slots()) masters[slot.parameter.unsafeGetTensorImpl()] = slot.weights;
-  for (const auto& [name, tensor] : setup_.group.rank() == 0 ? models::state_of(*setup_.model) : models::Tensors{}) {
-    masters.try_emplace(tensor.unsafeGetTensorImpl(), tensor).first->second.copy_(saved_as(saved, name, tensor));
+  for (const auto& [name, tensor] : setup_.group.rank() == 0 ? state_to_save(setup_) : models::Tensors{}) {
+    masters.try_emplace(tensor.unsafeGetTensorImpl(), tensor)
+        .first->second.copy_(saved_as(saved, name, tensor.sizes()));
   }
   replica_.broadcast_from_rank_zero();
+}
+
+void TrainingState::restore_average(const models::Tensors& model) {
+  WeightAverage& average = *stepper_.average();
+  for (std::size_t index = 0; index < replica_.buckets().size(); ++index) {
+    const Bucket& bucket = replica_.buckets()[index];
+    strategy_.load_moment(average.shards()[index], bucket, [&](const Tensor& flat) {
+      for (const std::size_t place : bucket.slots) {
+        const Slot& slot = replica_.slots()[place];
+        slot.view_in(flat).copy_(saved_as(model, slot.name, slot.weights.sizes()));
+      }
+    });
+  }
+  average.mark_restored();
 }
 
 // A parameter that was frozen when it was saved has no state, and starts from none.
 void TrainingState::restore_optimizer(const models::Tensors& saved) {
   const auto& slots = replica_.slots();
   const auto load = [&](const std::string& name, const Tensor& into) {
-    if (saved.contains(name)) into.copy_(saved_as(saved, name, into));
+    if (saved.contains(name)) into.copy_(saved_as(saved, name, into.sizes()));
   };
   for (std::size_t moment = 0; moment < optimizer_.moment_names().size(); ++moment) {
     for (std::size_t bucket = 0; bucket < replica_.buckets().size(); ++bucket) {
@@ -148,6 +167,7 @@ void TrainingState::restore_optimizer(const models::Tensors& saved) {
   for (std::size_t slot = 0; slot < slots.size(); ++slot)
     load(slots[slot].name + ".step", optimizer_.steps()[static_cast<std::int64_t>(slot)]);
   setup_.group.broadcast(optimizer_.steps());
+  if (CustomOptimizer* custom = optimizer_.custom()) custom->restore(saved);
 }
 
 void TrainingState::restore_registered(const models::Tensors& saved) {
@@ -155,19 +175,10 @@ void TrainingState::restore_registered(const models::Tensors& saved) {
   models::Tensors tensors = {{"loss_scale", optimizer_.loss_scale()}, {"good_steps", optimizer_.good_steps()}};
   for (const auto& [name, tensor] : setup_.tensors) tensors["user." + name] = tensor;
   for (const auto& [name, tensor] : tensors) {
-    if (group.rank() == 0) tensor.copy_(saved_as(saved, name, tensor));
+    if (group.rank() == 0) tensor.copy_(saved_as(saved, name, tensor.sizes()));
     group.broadcast(tensor);
   }
-  for (const auto& [name, custom] : setup_.custom) {
-    const std::string key = "user." + name;
-    const std::int64_t length =
-        group.communicator().channel().from_rank_zero([&] { return saved.contains(key) ? saved.at(key).numel() : 0; });
-    std::string bytes(length, '\0');
-    const Tensor view = torch::from_blob(bytes.data(), {length}, torch::kUInt8);
-    if (group.rank() == 0) view.copy_(saved_as(saved, key, view));
-    group.broadcast(view);
-    custom.load(bytes);
-  }
+  for (const auto& [name, custom] : setup_.custom) custom.load(broadcast_bytes(group, saved, "user." + name));
 }
 
 void TrainingState::restore(const Path& checkpoint, bool with_optimizer) {
@@ -175,17 +186,32 @@ void TrainingState::restore(const Path& checkpoint, bool with_optimizer) {
   const auto read = [&](const char* name) {
     return setup_.group.rank() == 0 ? models::read_tensors(checkpoint / name).tensors : models::Tensors{};
   };
-  restore_model(read("model.safetensors"));
-  if (with_optimizer) restore_optimizer(read("optimizer.safetensors"));
+  const models::Tensors model = read("model.safetensors");
+  const models::Tensors optimizer = read("optimizer.safetensors");
+  require_no_skipped_parameter(setup_, model);
+  models::Tensors unaveraged = model;
+  bool has_average = false;
+  for (const Slot& slot : replica_.slots()) {
+    if (!optimizer.contains(slot.name + kUnaveraged)) continue;
+    for (const std::string& name : slot.names) unaveraged[name] = optimizer.at(slot.name + kUnaveraged);
+    has_average = true;
+  }
+  restore_model(unaveraged);
+  if (stepper_.average() != nullptr &&
+      setup_.group.communicator().channel().from_rank_zero([&] { return has_average; }).get<bool>())
+    restore_average(model);
+  if (with_optimizer) restore_optimizer(optimizer);
   restore_registered(read("state.safetensors"));
   setup_.group.barrier();
 }
 
 std::int64_t TrainingState::bytes() const {
   std::size_t total = 0;
+  // What a custom optimizer keeps is not known before its first step, so it counts like Adam.
+  const std::size_t moments = optimizer_.custom() != nullptr ? 2 : optimizer_.moment_names().size();
   for (const Bucket& bucket : replica_.buckets())
-    total += bucket.weights.nbytes() * (1 + optimizer_.moment_names().size());
-  for (const Tensor& tensor : replica_.frozen()) total += tensor.nbytes();
+    total += bucket.weights.nbytes() * (1 + moments + (stepper_.average() != nullptr ? 1 : 0));
+  for (const Tensor& tensor : replica_.frozen()) total += setup_.options.skip_frozen ? 0 : tensor.nbytes();
   return static_cast<std::int64_t>(total);
 }
 

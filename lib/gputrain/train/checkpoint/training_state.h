@@ -27,7 +27,11 @@ struct Snapshot {
 class TrainingState {
  public:
   TrainingState(const Setup& setup, Stepper& stepper)
-      : setup_(setup), strategy_(stepper.strategy()), replica_(stepper.replica()), optimizer_(stepper.optimizer()) {}
+      : setup_(setup),
+        stepper_(stepper),
+        strategy_(stepper.strategy()),
+        replica_(stepper.replica()),
+        optimizer_(stepper.optimizer()) {}
 
   /// Flat copies into memory that is used again by the next call; empty except on rank 0.
   Snapshot capture(std::int64_t step, Position position, double lr);
@@ -44,11 +48,15 @@ class TrainingState {
   using Copies = std::vector<std::pair<torch::Tensor, torch::Tensor>>;
   std::packaged_task<void()> copy_on_writer_thread(Copies copies);
   std::packaged_task<void()> copy_on_side_stream(const Copies& copies);
+  /// Adds the weights and the moments of one bucket.
+  void capture_bucket(std::size_t index, Snapshot& snapshot, Copies& later);
+  void restore_average(const models::Tensors& model);
   void restore_model(const models::Tensors& saved);
   void restore_optimizer(const models::Tensors& saved);
   void restore_registered(const models::Tensors& saved);
 
   const Setup& setup_;
+  Stepper& stepper_;
   const UpdateStrategy& strategy_;
   Replica& replica_;
   Optimizer& optimizer_;

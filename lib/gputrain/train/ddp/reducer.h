@@ -37,6 +37,8 @@ class Reducer {
   Reducer& operator=(const Reducer&) = delete;
   ~Reducer();
 
+  /// Starts a step. The first `backward` does that otherwise.
+  void begin();
   /// Adds the gradient of `scale * loss.sum`. The step's last one starts the sums.
   void backward(const Loss& loss, const torch::Tensor& scale, bool is_last);
   /// Completes the sums, and hands out rank 0's buffers.
@@ -48,7 +50,6 @@ class Reducer {
   std::size_t started() const { return started_; }
 
  private:
-  void begin();
   void take_gradient(std::size_t index);
   void start_sum(comm::Communicator::Mode when);
 

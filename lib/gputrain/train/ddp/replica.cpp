@@ -62,14 +62,16 @@ void synchronize_batch_norm(torch::nn::Module& model, Group* group) {
 
 }  // namespace
 
-std::vector<std::pair<std::string, Tensor>> trained_parameters(const torch::nn::Module& model) {
-  std::vector<std::pair<std::string, Tensor>> trained;
-  std::set<const void*> seen;
+std::vector<TrainedParameter> trained_parameters(const torch::nn::Module& model) {
+  std::vector<TrainedParameter> trained;
+  std::map<const void*, std::size_t> places;
   for (const auto& item : model.named_parameters()) {
-    if (!item->defined() || !item->requires_grad() || !seen.insert(item->unsafeGetTensorImpl()).second) continue;
+    if (!item->defined() || !item->requires_grad()) continue;
     if (item->is_complex())
       throw InputError(item.key() + " is complex", "keep it as real numbers, and use view_as_complex in `forward`");
-    trained.emplace_back(item.key(), item.value());
+    const auto [place, is_new] = places.try_emplace(item->unsafeGetTensorImpl(), trained.size());
+    if (is_new) trained.push_back({.tensor = item.value()});
+    trained[place->second].names.push_back(item.key());
   }
   if (trained.empty())
     throw InputError("the model has no parameter to train", "register its parameters, and freeze fewer of them");
@@ -126,8 +128,8 @@ void Replica::plan_buckets() {
   // The first is small, so that sending starts early in the backward pass.
   constexpr std::int64_t kFirstBucketBytes = 1 << 20U;
   const auto halves = options_.half_weights ? half_precision_parameters(*model_) : std::set<const void*>{};
-  for (const auto& [name, parameter] : trained_parameters(*model_))
-    slots_.push_back({name, parameter, parameter.scalar_type()});
+  for (const auto& [names, parameter] : trained_parameters(*model_))
+    slots_.push_back({.name = names[0], .parameter = parameter, .own_dtype = parameter.scalar_type(), .names = names});
   for (const Tensor& parameter : model_->parameters()) {
     if (parameter.defined() && !parameter.requires_grad() &&
         std::ranges::none_of(frozen_, [&](const Tensor& other) { return other.is_same(parameter); }))
@@ -200,7 +202,9 @@ void Replica::broadcast_buffers() {
 void Replica::broadcast_from_rank_zero() {
   const torch::NoGradGuard no_grad;
   for (const Bucket& bucket : buckets_) storage_.broadcast_weights(bucket);
-  for (const Tensor& parameter : frozen_) group_.broadcast(parameter);
+  for (const Tensor& parameter : frozen_) {
+    if (options_.broadcast_frozen) group_.broadcast(parameter);
+  }
   broadcast_buffers();
   group_.barrier();
 }

@@ -21,6 +21,8 @@ struct Slot {
   std::int64_t offset = 0;
   torch::Tensor weights;
   torch::Tensor gradient;
+  /// `name` is the first. A tied parameter has more.
+  std::vector<std::string> names;
 
   torch::Tensor view_in(const torch::Tensor& flat) const {
     return flat.as_strided(weights.sizes(), weights.strides(), flat.storage_offset() + offset);
@@ -45,6 +47,7 @@ struct ReplicaOptions {
   std::optional<torch::Dtype> half_weights;
   /// Without it, there is one bucket for each type.
   bool split_into_buckets = true;
+  bool broadcast_frozen = true;
 };
 
 /// Where the buckets lie: in this rank's own memory, unless a derived class has another place. All ranks make each
@@ -106,8 +109,14 @@ class Replica {
   torch::Tensor flat_buffers_;
 };
 
-/// With their names, and a shared one only once. Throws an InputError if there is none.
-std::vector<std::pair<std::string, torch::Tensor>> trained_parameters(const torch::nn::Module& model);
+struct TrainedParameter {
+  /// A tied parameter has several.
+  std::vector<std::string> names;
+  torch::Tensor tensor;
+};
+
+/// Throws an InputError if there is none.
+std::vector<TrainedParameter> trained_parameters(const torch::nn::Module& model);
 /// A line for each parameter and buffer: name, type, shape, and whether it is frozen.
 std::vector<std::string> describe_model(const torch::nn::Module& model);
 bool has_batch_norm(const torch::nn::Module& model);

@@ -93,8 +93,9 @@ std::unique_ptr<UpdateStrategy> fused_cpu_strategy(const Setup& setup) {
   const auto is_float = [](const Tensor& parameter) { return parameter.scalar_type() == torch::kFloat32; };
   const bool is_wanted = options.fused_cpu && options.shard_optimizer.value_or(true) && !options.compress_gradients;
   const bool can_share = setup.group.device().is_cpu() && setup.group.backend() == "shm";
-  // Clipping and a loss scale need the norm of the summed gradients before any update.
-  const bool is_one_pass = setup.precision != torch::kFloat16 && options.clip_norm == 0;
+  // Clipping, a loss scale and the user's code need the summed gradients before any update.
+  const bool is_one_pass =
+      setup.precision != torch::kFloat16 && options.clip_norm == 0 && !runs_user_code_in_update(setup);
   const bool has_kernel =
       kernels::has_fused_update(options.optimizer) && std::ranges::all_of(setup.model->parameters(), is_float);
   return is_wanted && can_share && is_one_pass && has_kernel ? std::make_unique<FusedCpu>(setup) : nullptr;

@@ -1,6 +1,7 @@
 #include "gputrain/train/optim/optimizer.h"
 
 #include "gputrain/train/optim/algorithm.h"
+#include "gputrain/train/settings.h"
 
 namespace gputrain::train {
 
@@ -17,32 +18,34 @@ constexpr double kClipEpsilon = 1e-6;
 
 }  // namespace
 
-Optimizer::Optimizer(const Replica& replica, const TrainerOptions& options, const UpdateStrategy& strategy,
-                     bool scales_loss)
-    : replica_(replica),
-      options_(options),
+Optimizer::Optimizer(const Setup& setup, const Replica& replica, const UpdateStrategy& strategy)
+    : setup_(setup),
+      replica_(replica),
+      options_(setup.options),
       strategy_(strategy),
       device_(replica.communicator().device()),
-      scales_loss_(scales_loss),
-      groups_(options.groups),
-      moment_names_(algorithm_of(options).moment_names(options)),
+      scales_loss_(setup.precision == torch::kFloat16),
+      groups_(options_.groups),
+      moment_names_(setup.make_optimizer ? std::vector<std::string>() : algorithm_of(options_).moment_names(options_)),
       moments_(moment_names_.size()) {
-  check_trained_parameters(options, replica.model());
+  check_trained_parameters(options_, replica.model());
+  if (setup.make_optimizer) custom_.emplace(setup, replica);
   groups_.push_back({"*"});
-  for (ParameterGroup& group : groups_) group.weight_decay = group.weight_decay.value_or(weight_decay_of(options));
+  for (ParameterGroup& group : groups_) group.weight_decay = group.weight_decay.value_or(weight_decay_of(options_));
   for (auto& moment : moments_) {
     for (const Bucket& bucket : replica.buckets()) moment.push_back(strategy.allocate_moment(bucket));
   }
   const auto on_device = torch::device(device_).dtype(torch::kFloat32);
   steps_ = torch::zeros({std::ssize(replica.slots())}, on_device);
-  inverse_batch_size_ = torch::full({}, 1.0 / static_cast<double>(options.batch_size), on_device);
+  inverse_batch_size_ = torch::full({}, 1.0 / static_cast<double>(options_.batch_size), on_device);
   loss_scale_ = torch::full({}, kFirstLossScale, on_device);
   good_steps_ = torch::zeros({}, on_device.dtype(torch::kInt32));
   if (!device_.is_cpu()) device_lr_ = torch::zeros({}, on_device);
   cut_pieces();
 }
 
-void Optimizer::set_learning_rate(double lr) {
+void Optimizer::prepare(std::int64_t number, double lr) {
+  number_ = number;
   lr_ = lr;
   if (device_lr_.defined()) device_lr_.fill_(lr);
 }
@@ -63,7 +66,7 @@ void Optimizer::cut_pieces() {
     const std::int64_t count =
         std::min(slot.offset + slot.weights.numel(), shard.storage_offset() + shard.numel()) - begin;
     if (count <= 0) continue;
-    Piece piece{index, group_of(options_, slot.name), &bucket, bucket.weights.narrow(0, begin, count),
+    Piece piece{index, group_of(options_, slot.names), &bucket, bucket.weights.narrow(0, begin, count),
                 bucket.gradients.narrow(0, begin, count)};
     piece.step = steps_[static_cast<std::int64_t>(index)];
     for (const auto& moment : moments_)
@@ -82,6 +85,19 @@ Tensor Optimizer::gradient_norm() const {
   }
   strategy_.sum_over_shards(squares);
   return squares.sqrt().squeeze();
+}
+
+void Optimizer::divide_gradients(const Tensor& divisor) const {
+  for (const Bucket& bucket : replica_.buckets()) bucket.gradients.div_(divisor);
+}
+
+void Optimizer::show_gradients(const StepTotals& reduced) const {
+  Trainer::NamedTensors gradients;
+  for (std::size_t index = 0; index < reduced.used.size(); ++index) {
+    const Slot& slot = replica_.slots()[index];
+    if (reduced.used[index]) gradients.insert(slot.name, slot.gradient.variable_data());
+  }
+  for (const auto& callback : setup_.on_gradients) callback(number_, gradients);
 }
 
 void Optimizer::update_group(std::size_t group, const StepTotals& reduced, const Tensor& divisor, const Tensor& skip) {
@@ -106,6 +122,15 @@ void Optimizer::update_group(std::size_t group, const StepTotals& reduced, const
 void Optimizer::step(const StepTotals& reduced) {
   Tensor divisor = reduced.weight() * gradient_factor();
   Tensor skip = ~reduced.loss_sum().isfinite();
+  const auto holds = [&](const Tensor& condition) {
+    const comm::Channel::Waiting waiting(replica_.communicator().channel());
+    return condition.item<bool>();
+  };
+  if (!setup_.on_gradients.empty() && holds(~skip & (reduced.weight() > 0)) &&
+      (!scales_loss_ || holds(gradient_norm().isfinite()))) {
+    divide_gradients(std::exchange(divisor, torch::ones_like(divisor)));
+    show_gradients(reduced);
+  }
   if (scales_loss_ || options_.clip_norm > 0) {
     const Tensor norm = gradient_norm();
     // Without a loss scale, a gradient that is not finite is let through, so that the next loss stops the run.
@@ -119,6 +144,11 @@ void Optimizer::step(const StepTotals& reduced) {
   }
   skip = skip | (reduced.weight() <= 0);
   steps_.add_((reduced.totals.narrow(0, StepTotals::kUsers, steps_.numel()) > 0) & ~skip);
+  if (custom_) {
+    if (holds(skip)) return;
+    divide_gradients(divisor);
+    return custom_->step(lr_, reduced.used);
+  }
   divisor = divisor.to(torch::kFloat32);
   skip = skip.to(torch::kFloat32);
   for (std::size_t group = 0; group < groups_.size(); ++group) update_group(group, reduced, divisor, skip);

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "gputrain/train/optim/custom_optimizer.h"
 #include "gputrain/train/optim/update_strategy.h"
-#include "gputrain/train/settings.h"
 
 namespace gputrain::train {
 
@@ -19,23 +19,26 @@ class Optimizer {
     torch::Tensor step;
   };
 
-  Optimizer(const Replica& replica, const TrainerOptions& options, const UpdateStrategy& strategy, bool scales_loss);
+  Optimizer(const Setup& setup, const Replica& replica, const UpdateStrategy& strategy);
 
   /// What the summed loss is multiplied by before its backward pass: one over the batch size, which keeps gradients in
   /// the range of a mean's, times the loss scale.
   torch::Tensor gradient_factor() const {
     return scales_loss_ ? loss_scale_ * inverse_batch_size_ : inverse_batch_size_;
   }
-  void set_learning_rate(double lr);
+  /// The number and the learning rate of the coming step.
+  void prepare(std::int64_t number, double lr);
   double learning_rate() const { return lr_; }
   const std::vector<Piece>& pieces() const { return pieces_; }
   /// Its weight decay is filled in.
   const ParameterGroup& group(std::size_t index) const { return groups_[index]; }
 
-  /// Makes no update if the loss is not finite, or with a loss scale if a gradient is not. It never makes the host wait
-  /// for a GPU, so a graph can hold it.
+  /// Makes no update if the loss is not finite, or with a loss scale if a gradient is not. Unless it runs the user's
+  /// code, it never makes the host wait for a GPU, so a graph can hold it.
   void step(const StepTotals& reduced);
 
+  /// Null unless the user has given one. Then there are no moments.
+  CustomOptimizer* custom() { return custom_ ? &*custom_ : nullptr; }
   const std::vector<std::string>& moment_names() const { return moment_names_; }
   /// This rank's shard.
   const torch::Tensor& moment(std::size_t moment, std::size_t bucket) const { return moments_[moment][bucket]; }
@@ -56,9 +59,12 @@ class Optimizer {
  private:
   void cut_pieces();
   torch::Tensor gradient_norm() const;
+  void divide_gradients(const torch::Tensor& divisor) const;
+  void show_gradients(const StepTotals& reduced) const;
   void update_group(std::size_t group, const StepTotals& reduced, const torch::Tensor& divisor,
                     const torch::Tensor& skip);
 
+  const Setup& setup_;
   const Replica& replica_;
   const TrainerOptions& options_;
   const UpdateStrategy& strategy_;
@@ -68,6 +74,8 @@ class Optimizer {
   std::vector<std::string> moment_names_;
   std::vector<std::vector<torch::Tensor>> moments_;  // by moment, then bucket
   std::vector<Piece> pieces_;
+  std::optional<CustomOptimizer> custom_;
+  std::int64_t number_ = 0;
   double lr_ = 0;
   torch::Tensor device_lr_;
   torch::Tensor steps_;

@@ -6,6 +6,26 @@ namespace gputrain::train {
 
 using torch::Tensor;
 
+namespace {
+
+void check_combinations(const Setup& setup) {
+  const TrainerOptions& options = setup.options;
+  if (options.graph && runs_user_code_in_update(setup)) {
+    throw InputError("a graph cannot replay a custom optimizer or an on_gradients callback",
+                     "switch TrainerOptions::graph off, or leave out --graph");
+  }
+  if (setup.make_optimizer && options.shard_optimizer.value_or(false)) {
+    throw InputError("a custom optimizer gets whole tensors, so its state cannot be sharded",
+                     "leave shard_optimizer unset, or use sgd, adam or adamw");
+  }
+  if (setup.make_optimizer && !options.groups.empty()) {
+    throw InputError("TrainerOptions::groups does not apply to a custom optimizer",
+                     "give the optimizer parameter groups of its own");
+  }
+}
+
+}  // namespace
+
 void UpdateStrategy::update(Optimizer& optimizer, const StepTotals& reduced) const { optimizer.step(reduced); }
 
 void UpdateStrategy::publish(const std::vector<Bucket>& buckets) const {
@@ -27,6 +47,7 @@ void UpdateStrategy::load_moment(const Tensor& shard, const Bucket& bucket, cons
 }
 
 std::unique_ptr<UpdateStrategy> choose_strategy(const Setup& setup) {
+  check_combinations(setup);
   for (const auto make : {fused_cpu_strategy, sharded_optimizer_strategy}) {
     if (auto strategy = make(setup)) return strategy;
   }
@@ -39,7 +60,8 @@ ReplicaOptions replica_options(const Setup& setup, const UpdateStrategy& strateg
   return {.sync_batch_norm = setup.options.sync_batch_norm,
           .masters = true,
           .half_weights = halves ? std::optional(setup.precision) : std::nullopt,
-          .split_into_buckets = strategy.reduction() != Reducer::Mode::none};
+          .split_into_buckets = strategy.reduction() != Reducer::Mode::none,
+          .broadcast_frozen = !setup.options.skip_frozen};
 }
 
 }  // namespace gputrain::train
