@@ -19,6 +19,10 @@ endif()
 file(GLOB trainer_sources CONFIGURE_DEPENDS train/*.cpp)
 gputrain_program(gputrain-train ${trainer_sources})
 gputrain_program(gputrain-check check/main.cpp)
+add_executable(gputrain-data data/main.cpp)
+target_link_libraries(gputrain-data PRIVATE gputrain_images gputrain_cli)
+gputrain_compile_as(gputrain-data plain)
+add_dependencies(gputrain-train gputrain-data)
 add_dependencies(gputrain-train gputrain) # and so the MPI module
 
 if(GPUTRAIN_TESTS)

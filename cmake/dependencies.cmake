@@ -26,6 +26,18 @@ if(GPUTRAIN_WITH_TORCH)
   find_package(OpenMP REQUIRED COMPONENTS CXX) # without it, at::parallel_for uses one thread
   find_package(JPEG REQUIRED)
   find_package(PNG REQUIRED)
+  find_package(GIF 5.1 REQUIRED)
+  find_package(TIFF 4.5 REQUIRED)
+  # Not every distribution gives these two a CMake package.
+  function(gputrain_find_library name header)
+    find_path(GPUTRAIN_${name}_INCLUDE_DIR ${header} REQUIRED DOC "The folder of ${header}")
+    find_library(GPUTRAIN_${name}_LIBRARY NAMES ${name} ${ARGN} REQUIRED)
+    add_library(gputrain_${name} UNKNOWN IMPORTED)
+    set_target_properties(gputrain_${name} PROPERTIES IMPORTED_LOCATION ${GPUTRAIN_${name}_LIBRARY}
+                          INTERFACE_INCLUDE_DIRECTORIES ${GPUTRAIN_${name}_INCLUDE_DIR})
+  endfunction()
+  gputrain_find_library(leptonica leptonica/allheaders.h lept)
+  gputrain_find_library(utf8proc utf8proc.h)
   set(GPUTRAIN_CUDA ${LibTorch_HAS_CUDA})
   if(GPUTRAIN_WITH_MPI)
     find_package(MPI COMPONENTS C)

@@ -42,7 +42,7 @@ endif()
 install(DIRECTORY docs/ DESTINATION share/doc/gputrain OPTIONAL)
 
 if(GPUTRAIN_WITH_TORCH)
-  install(TARGETS gputrain gputrain_private gputrain-train gputrain-check RUNTIME DESTINATION bin LIBRARY DESTINATION lib)
+  install(TARGETS gputrain gputrain_private gputrain-data gputrain-train gputrain-check RUNTIME DESTINATION bin LIBRARY DESTINATION lib)
   install(FILES ${gputrain_share}/tokenizer-python.txt DESTINATION share/gputrain)
   install(FILES cmake/env/tokenizer.txt DESTINATION share/gputrain RENAME tokenizer-dependencies.txt)
   if(GPUTRAIN_WITH_MPI)

@@ -29,14 +29,16 @@ else()
 endif()
 gputrain_part(device torch USES core LINKS ${device_links} ${CMAKE_DL_LIBS} WITHOUT ${device_without})
 gputrain_part(comm torch USES slurm runs device LINKS rt WITHOUT "mpi/.*")
-gputrain_part(data torch USES datasets device LINKS JPEG::JPEG PNG::PNG ZLIB::ZLIB)
+gputrain_part(images plain USES datasets LINKS JPEG::JPEG PNG::PNG TIFF::TIFF GIF::GIF ZLIB::ZLIB
+              gputrain_leptonica gputrain_utf8proc)
+gputrain_part(data torch USES images device)
 gputrain_part(kernels torch USES core)
 gputrain_part(models torch USES datasets kernels)
 gputrain_part(train torch USES cli comm data models)
 
 # Two libraries hold the same code. libgputrain exports the public interface alone, and libgputrain_private serves
 # gputrain's own programs and modules.
-set(parts core formats cli datasets cluster slurm runs device comm data kernels models train)
+set(parts core formats cli datasets cluster slurm runs device comm images data kernels models train)
 function(gputrain_library name)
   add_library(${name} SHARED ${PROJECT_BINARY_DIR}/empty.cpp)
   foreach(part IN LISTS ARGN)

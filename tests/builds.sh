@@ -35,7 +35,8 @@ train() {
 
 system_packages() {
   apt-get install -qq --yes --no-install-recommends g++ cmake make python3-venv libboost-program-options-dev libfmt-dev \
-    nlohmann-json3-dev libxxhash-dev zlib1g-dev libarchive-dev libjpeg-dev libpng-dev libopenmpi-dev >/dev/null
+    nlohmann-json3-dev libxxhash-dev zlib1g-dev libarchive-dev libjpeg-dev libpng-dev libtiff-dev libleptonica-dev \
+    libgif-dev libutf8proc-dev libopenmpi-dev >/dev/null
   export PATH=/usr/bin:/bin
   python3 -m venv venv
   venv/bin/pip install --quiet nvidia-nvml-dev-cu12 "$@"

@@ -28,7 +28,7 @@ Subcommand pack_command() {
   return {{.command = "gputrain pack",
            .synopsis = "[--shard-mb N] FOLDER SHARDS",
            .summary = "Pack a folder of images into a few tar files, which --data reads in place.\n"
-                      "FOLDER stays as it is. Files that are not images are left out.",
+                      "FOLDER stays as it is. Tables of labels are copied, and other files are left out.",
            .options = {{"shard-mb", "N", "the size of a shard, in MB", "1000"}},
            .examples = {"gputrain pack photos /scratch/$USER/photos-shards"},
            .rest = cli::Usage::Rest::words},

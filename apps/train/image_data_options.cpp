@@ -84,7 +84,8 @@ void check_data(const cli::Arguments& arguments, const ImageOptions& options, bo
                       "unpack it, unless --stage does so in the job");
     return;
   }
-  report_data(trains ? open_images(path, options) : data::open_test_images(path, options));
+  if (!trains) return report_data(data::open_test_images(path, options));
+  report_data(open_images(path, options));
 }
 
 }  // namespace gputrain::app

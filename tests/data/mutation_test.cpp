@@ -1,10 +1,11 @@
+#include "support/mutation.h"
+
 #include <catch2/catch_test_macros.hpp>
 
-#include "gputrain/data/formats.h"
 #include "gputrain/data/transform.h"
 #include "gputrain/formats/archive.h"
 #include "gputrain/formats/torch_file.h"
-#include "support/mutation.h"
+#include "gputrain/images/collection.h"
 
 namespace gputrain {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 using testing::check_mutations;
 
 void read_images(const Path& folder) {
-  const data::Collection collection = data::open_format(folder, false);
+  const images::Collection collection = images::open_collection(folder, {});
   const data::Transform transform{.channels = 3, .height = 5, .width = 5, .augment = data::Augment::resized_crop};
   std::vector<float> image(75);
   data::Workspace workspace;
@@ -26,8 +27,9 @@ void read_images(const Path& folder) {
 }
 
 TEST_CASE("damaged data sets give images or an input error", "[mutation]") {
-  for (const char* fixture : {"formats/idx", "formats/cifar-binary", "formats/cifar-python", "formats/npy",
-                              "formats/images", "formats/webdataset", "shards-v1"}) {
+  for (const char* fixture :
+       {"formats/idx", "formats/cifar-binary", "formats/cifar-python", "formats/npy", "formats/images",
+        "formats/more-images", "formats/npz", "formats/table", "formats/imagenet", "formats/webdataset", "shards-v1"}) {
     check_mutations(fixture, read_images);
   }
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import FASHION_MNIST, need, started
-from image_sets import idx_bytes, noise, opened, refusal, write_cifar
+from image_sets import idx_bytes, noise, opened, refusal, refused, understood, write_cifar
 
 
 @pytest.fixture(autouse=True)
@@ -165,6 +165,78 @@ def test_npy_that_does_not_fit_is_refused(images, labels, message):
     np.save("images.npy", images)
     np.save("labels.npy", labels)
     assert message in refusal(".")
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"a.npz": "x_train y_train x_test y_test"},
+        {"pathmnist_64.npz": "train_images train_labels val_images val_labels"},
+        {"train.npz": "images labels", "test.npz": "images labels"},
+        {
+            "k-train-imgs.npz": "arr_0",
+            "k-train-labels.npz": "arr_0",
+            "k-test-imgs.npz": "arr_0",
+            "k-test-labels.npz": "arr_0",
+        },
+        {"train_data.npy": "", "train_labels.npy": "", "testX.npy": "", "testY.npy": ""},
+    ],
+)
+def test_npz_and_other_names_of_arrays(arrays):
+    images, labels = noise(8, 6, 5), np.arange(8)[:, None] % 3
+    parts = iter([images[:6], labels[:6], images[6:], labels[6:]])
+    Path("set").mkdir()
+    for index, (name, members) in enumerate(arrays.items()):
+        if members:
+            store = np.savez if index else np.savez_compressed
+            store(f"set/{name}", **{member: next(parts) for member in members.split()})
+        else:
+            np.save(f"set/{name}", next(parts))
+    data = opened("set" if len(arrays) > 1 else f"set/{name}")
+    assert (np.concatenate([data.train, data.validation])[:, 0] == unit(images)).all()
+    assert [*data.train_labels, *data.validation_labels] == labels.ravel().tolist()
+
+
+def test_several_sets_in_a_folder_are_chosen_by_a_file():
+    Path("e/EMNIST/raw").mkdir(parents=True)
+    for name, labels in {"digits": [0, 1, 1], "letters": [1, 2, 2]}.items():
+        np.savez(f"{name}.npz", x=noise(3, 2, 2), y=labels)
+        for split in ("train", "test"):
+            Path(f"e/EMNIST/raw/emnist-{name}-{split}-images-idx3-ubyte").write_bytes(idx_bytes(noise(3, 2, 2)))
+            floats = b"\0\0\x0d\x01\0\0\0\x03" + np.array(labels, ">f4").tobytes()
+            Path(f"e/EMNIST/raw/emnist-{name}-{split}-labels-idx1-ubyte").write_bytes(floats)
+    assert "such as digits.npz:x and letters.npz:x" in refused(".")
+    assert "such as emnist-digits-* and emnist-letters-*" in refused("e")
+    data = understood("e/EMNIST/raw/emnist-letters-train-images-idx3-ubyte")
+    assert (data.training, data.validation) == ([0, 1, 2], [0, 1, 2])
+    assert "rows and columns swapped" in data.said and "no training image has the class 0" in data.said
+    assert understood("letters.npz", "--val-data", "digits.npz").validation == [1, 2, 0]
+
+
+def test_labels_of_any_numeric_type():
+    labels = np.array([1, 0, 2, 2])
+    for stored in [
+        *(labels.astype(kind) for kind in ("f2", "f4", ">f8", ">i2", "u8")),
+        np.eye(3)[labels],
+        labels[None],
+    ]:
+        np.savez("set.npz", noise(4, 2, 2), stored)
+        assert understood("set.npz", "--hold-out", 0).training == [1, 1, 2]
+    np.savez("set.npz", noise(4, 2, 2), labels > 0)
+    assert understood("set.npz", "--hold-out", 0).training == [1, 3]
+    for stored, words in ((labels / 2, "the label 0.5"), (np.ones((4, 3)), "row 0 is not one 1 among zeros")):
+        np.savez("set.npz", noise(4, 2, 2), stored)
+        assert words in refused("set.npz")
+
+
+def test_floats_that_cannot_be_pixels_get_a_warning():
+    pixels, labels = noise(6, 8, 8).astype(np.float32), np.arange(6) % 2
+    for validation, words in ((pixels, "validation images are floats from 0 to 255"), (pixels * np.nan, "NaN")):
+        np.savez("set.npz", x_train=pixels / 255, y_train=labels, x_val=validation, y_val=labels)
+        (warning,) = understood("set.npz").warnings
+        assert words in warning
+    np.savez("set.npz", x=pixels / 64 - 2, y=labels)
+    assert not understood("set.npz").warnings
 
 
 def test_the_hold_out_is_seeded_disjoint_and_even_over_classes():

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import ROOT, run
-from image_sets import class_folders, noise, opened, picture, refusal, save
+from image_sets import class_folders, noise, opened, picture, refusal, save, understood
 from PIL import Image
 
 PLAIN = {"size": 16, "augment": "none", "hold_out": 0}
@@ -62,6 +62,52 @@ def test_every_kind_of_pixel_is_read_as_pillow_reads_it():
         assert np.abs(ours - expected).max() <= 1.01 / 255, name
 
 
+@pytest.mark.filterwarnings("ignore:Palette images")
+def test_bmp_webp_tiff_gif_and_pnm_are_read_by_content_as_pillow_reads_them():
+    image = picture(16, 16)
+    with_alpha = Image.merge("RGBA", [*image.split(), Image.fromarray(noise(16, 16))])
+    modes = {
+        "BMP": "1 L P RGB RGBA",
+        "GIF": "L P",
+        "WEBP": "RGB RGBA",
+        "TIFF": "1 L LA P RGB RGBA CMYK",
+        "PPM": "L RGB",
+    }
+    for kind, names in modes.items():
+        for mode in names.split():
+            save(with_alpha.convert(mode), f"set/{kind}-{mode}.jpg", format=kind)
+    for compression in ("tiff_lzw", "tiff_adobe_deflate", "packbits", "jpeg"):
+        save(image, f"set/{compression}.tif", compression=compression, strip_size=400)
+    save(image, "set/lossless.webp", lossless=True)
+    save(image, "set/frames.gif", save_all=True, append_images=[picture(16, 16, seed=1)])
+    deep = {"16.tif": noise(16, 16).astype(">u2") * 257, "float.tif": noise(16, 16).astype("f4") / 255}
+    for name, values in deep.items():
+        save(Image.fromarray(values.astype("u2" if name == "16.tif" else "f4")), f"set/{name}")
+    data = opened("set", unlabelled=1, **PLAIN)
+    assert len(data.images) == 26
+    for name, ours in zip(data.facts["names"], data.images):
+        expected = noise(16, 16) / 255 if name in deep else as_pil_reads(f"set/{name}")
+        assert np.abs(ours - expected).max() <= 1.01 / 255, name
+
+
+@pytest.mark.parametrize(
+    ("ending", "values", "words"),
+    [
+        ("png", noise(4, 4).astype("u2"), "16-bit training images come out black"),
+        ("tif", noise(4, 4).astype("u2") * 16, "16-bit training images come out black"),
+        ("tif", np.full((4, 4), 200, "f4"), "floats from 200 to 200"),
+        ("png", noise(4, 4) % 2, "only the values 0 and 1"),
+        ("png", noise(4, 4).astype("u2") * 257, None),
+    ],
+)
+def test_pixels_that_cannot_be_right_get_a_warning(ending, values, words):
+    for name in "ab":
+        save(Image.fromarray(values), f"set/{name}/0.{ending}")
+    for options in ([], ["--verify"]):
+        warnings = understood("set", "--hold-out", 0, *options).warnings
+        assert words in warnings[0] if words else not warnings
+
+
 @pytest.mark.parametrize("split", ["val", "test", "Validation"])
 def test_splits_with_a_class_absent_from_validation(split):
     class_folders("set/wrapper/train", ["a", "b", "c"])
@@ -78,7 +124,7 @@ def test_a_class_may_be_named_train_and_loose_test_images_are_counted():
     )
     class_folders("contest/train", ["a", "b"])
     class_folders("contest", ["test"], count=3)
-    assert "3 images outside the classes" in opened("contest", size=8).facts["description"]
+    assert understood("contest").passed_over == ["3 images in test/"]
 
 
 def test_folders_that_cannot_be_labelled_are_refused():
@@ -87,8 +133,8 @@ def test_folders_that_cannot_be_labelled_are_refused():
     class_folders("set/train", ["cat", "dog"])
     class_folders("set/val", ["Cat"])
     assert "'Cat' in set has no training images" in refusal("set")
-    save(picture(8, 8), "set/train/cat/odd.bmp")
-    assert "odd.bmp is neither JPEG nor PNG" in refusal("set/train")
+    Path("set/train/cat/odd.avif").write_bytes(b"\0\0\0\x1cftypavif")
+    assert "odd.avif is AVIF" in refusal("set/train")
     Path("set/train/bird").symlink_to("gone")
     assert "bird is a link that leads nowhere" in refusal("set/train")
     Path("empty").mkdir()
@@ -118,7 +164,14 @@ def huge_jpeg():
     [
         (lambda: encoded("JPEG")[:-30], "truncated"),
         (lambda: encoded("PNG")[:-300], "truncated"),
-        (lambda: b"<html>", "neither JPEG nor PNG"),
+        (lambda: b"<html>", "none of JPEG, PNG"),
+        (lambda: b"version https://git-lfs", "Git LFS pointer"),
+        (lambda: encoded("BMP")[:-300], "it is BMP"),
+        (lambda: encoded("GIF")[:-300], "it is GIF"),
+        (lambda: encoded("WEBP")[:-300], "it is WebP"),
+        (lambda: encoded("TIFF")[:-300], "it is TIFF"),
+        (lambda: encoded("PPM")[:-300], "it is PNM"),
+        (lambda: b"GIF89a\xff\xff\xff\x0f" + encoded("GIF")[10:], "absurd size 65535x4095"),
         (huge_png, "absurd size 60000x60000"),
         (huge_jpeg, "absurd size 14000x14000"),
     ],

@@ -80,7 +80,9 @@ Json examine(const Path& path, Settings settings, torch::Device device, models::
                              .normalize = settings["normalize"],
                              .hold_out = std::stod(settings["hold_out"]),
                              .seed = std::stoull(settings["seed"]),
-                             .skip_corrupt = settings.contains("skip_corrupt")};
+                             .skip_corrupt = settings.contains("skip_corrupt"),
+                             .val_data = settings["val_data"],
+                             .layout = settings["layout"]};
   const std::int64_t most = std::stoll(settings["most"]);
   Json facts;
   if (settings.contains("unlabelled")) {

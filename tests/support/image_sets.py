@@ -1,8 +1,11 @@
 """Makes small data sets, and opens them with the library through test-images."""
 
+import io
 import json
 import pickle
+import re
 import struct
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -112,3 +115,26 @@ def write_cifar(root, classes, version):
         meta = {b"label_names" if ten else b"fine_label_names": [name.encode() for name in names]}
         (folder / ("batches.meta" if ten else "meta")).write_bytes(dump(meta))
     return images.reshape(-1, 3, 32, 32), labels.reshape(-1), names
+
+
+def understood(path, *options):
+    """What `gputrain data` says, with `counts` as {class: (training images, validation images)}."""
+    facts = json.loads(run("gputrain", "data", "--json", *options, path).stdout)
+    counts = dict(zip(facts["classes"], zip(facts["training"], facts["validation"])))
+    return SimpleNamespace(**facts, counts=counts, said="\n".join(facts["warnings"] + facts["passed_over"]))
+
+
+def refused(path, *options):
+    return run("gputrain", "data", *options, path, code=2).stderr
+
+
+def files(*patterns, text=None):
+    """Writes a tiny PNG, or `text`, under each name. "a/{b,c}/{0,1}.jpg" stands for four."""
+    if text is None:
+        content = io.BytesIO()
+        Image.new("L", (2, 2), 99).save(content, "PNG")
+    for pattern in patterns:
+        for pieces in product(*(part.split(",") for part in re.split("[{}]", pattern))):
+            path = Path("".join(pieces))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content.getvalue() if text is None else text if isinstance(text, bytes) else text.encode())

@@ -1,8 +1,13 @@
 #pragma once
 
-#include "gputrain/data/raster.h"
+#include "gputrain/images/raster.h"
 
 namespace gputrain::data {
+
+using images::Cutout;
+using images::Raster;
+using images::Span;
+using images::Window;
 
 /// Writes the window as floats from 0 to 1, with the raster's channels. The filter is Pillow's bilinear
 /// one, which widens as an image shrinks; unlike Pillow, nothing is rounded to bytes on the way.

@@ -3,9 +3,16 @@
 #include <array>
 
 #include "gputrain/core/random.h"
-#include "gputrain/data/image_source.h"
+#include "gputrain/images/image_source.h"
 
 namespace gputrain::data {
+
+using images::Cutout;
+using images::ImageSource;
+using images::Raster;
+using images::Span;
+using images::Window;
+using images::Workspace;
 
 enum class Augment { none, flip, crop, resized_crop };
 

@@ -1,7 +1,10 @@
 #include "gputrain/datasets/image_list.h"
 
 #include <algorithm>
+#include <climits>
+#include <map>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "gputrain/core/system_error.h"
 #include "gputrain/core/text.h"
@@ -16,12 +19,7 @@ constexpr std::size_t kDeepest = 32;
 
 using Ancestors = std::vector<std::pair<dev_t, ino_t>>;
 
-bool has_extension(std::string_view name, std::initializer_list<std::string_view> extensions) {
-  const std::size_t dot = name.rfind('.');
-  return dot != std::string_view::npos && std::ranges::count(extensions, core::lower_case(name.substr(dot + 1))) > 0;
-}
-
-void walk(const Path& folder, const std::string& prefix, Ancestors ancestors,
+void walk(const Path& folder, const std::string& prefix, Ancestors ancestors, std::int64_t& litter,
           const std::function<void(const std::string&)>& visit) {
   struct stat facts{};
   if (::stat(folder.c_str(), &facts) != 0) throw core::system_error("read " + folder.string());
@@ -33,9 +31,10 @@ void walk(const Path& folder, const std::string& prefix, Ancestors ancestors,
   if (error) throw core::system_error("read " + folder.string(), error.value());
   for (const auto& entry : entries) {
     const std::string name = entry.path().filename();
-    if (is_junk_file(name) || name == "lost+found") continue;
-    if (entry.is_directory(error)) {
-      walk(entry.path(), prefix + name + "/", ancestors, visit);
+    if (is_junk_file(name)) {
+      ++litter;
+    } else if (entry.is_directory(error)) {
+      walk(entry.path(), prefix + name + "/", ancestors, litter, visit);
     } else if (error && !is_image_name(name)) {
       // It may have been a whole class.
       throw InputError(entry.path().string() + " is a link that leads nowhere", "repair or remove it");
@@ -45,66 +44,89 @@ void walk(const Path& folder, const std::string& prefix, Ancestors ancestors,
   }
 }
 
-}  // namespace
-
-bool is_junk_file(std::string_view name) {
-  return std::ranges::any_of(core::split(name, '/'), [](const std::string& part) {
-    return (part.starts_with('.') && part != ".") || part == "__MACOSX";
+/// Moves to the images those other files whose content is an image.
+void find_unnamed_images(ImageList& list) {
+  // After so many files of one extension that are no images, the others are not opened.
+  constexpr int kMostMisses = 100;
+  std::map<std::string, int> misses;
+  std::erase_if(list.others, [&](const std::string& name) {
+    if (!may_be_image(name)) return false;
+    int& missed = misses[std::string(name, 0, name.rfind('/') + 1) + Path(name).extension().string()];
+    std::error_code unreadable;
+    if (missed >= kMostMisses || !std::filesystem::is_regular_file(list.root / name, unreadable) ||
+        ::access((list.root / name).c_str(), R_OK) != 0)
+      return false;
+    const bool is_image = is_read_format(image_format(core::read_part(list.root / name, 0, kSignatureBytes)));
+    missed = is_image ? INT_MIN : missed + 1;
+    if (is_image) list.images.push_back({name});
+    return is_image;
   });
 }
 
-bool is_decodable_name(std::string_view name) { return has_extension(name, {"jpg", "jpeg", "jpe", "jfif", "png"}); }
+}  // namespace
 
-bool is_image_name(std::string_view name) {
-  return is_decodable_name(name) ||
-         has_extension(name, {"bmp", "ppm", "pgm", "tif", "tiff", "webp", "gif", "heic", "avif"});
-}
-
-void walk_files(const Path& folder, const std::function<void(const std::string&)>& visit) {
-  walk(folder, "", {}, visit);
-}
-
-ImageList list_images(const Path& path) {
+ImageList list_files(const Path& path) {
   const bool is_folder = std::filesystem::is_directory(path);
   ImageList list{.root = is_folder ? path : path.parent_path()};
-  std::string packed;
   const auto add = [&](const std::string& name) {
     if (is_image_name(name)) {
       list.images.push_back({name});
-    } else if (has_extension(name, {"tar"})) {
+    } else if (core::lower_case(name).ends_with(".tar")) {
       list.shards.push_back(name);
-    } else if (formats::is_archive(name)) {
-      packed = name;
+    } else {
+      list.others.push_back(name);
     }
   };
   if (!is_folder) {
     if (!std::filesystem::exists(path)) throw InputError(path.string() + " does not exist", "check the path");
     add(path.filename());
-  } else if (std::filesystem::exists(path / kShardIndex)) {
-    list = read_shard_index(path);
   } else {
-    walk_files(path, add);
+    walk(path, "", {}, list.litter, add);
   }
+  std::ranges::sort(list.others);
+  find_unnamed_images(list);
   // A tar file beside images is what they were unpacked from, and a picture beside shards is no data set.
   const auto in_a_folder = [](const ImageFile& image) { return image.name.find('/') != std::string::npos; };
-  const bool indexed = !list.images.empty() && list.images[0].shard >= 0;
-  if (!indexed && !list.shards.empty()) {
-    if (std::ranges::any_of(list.images, in_a_folder)) {
-      list.shards.clear();
-    } else {
-      list = scan_shards(list.root, list.shards);
-    }
-  }
-  if (list.images.empty() && !packed.empty()) {
-    throw InputError((list.root / packed).string() + " is compressed, so it cannot be read in place",
-                     "unpack it, or decompress it to a plain .tar file of images");
-  }
-  if (list.images.empty()) {
-    throw InputError(is_folder ? "found no images in " + path.string() : path.string() + " is no image or tar file",
-                     "give a folder of IDX, CIFAR or .npy files, of tar shards, or with a folder of images a class");
+  const bool indexed = std::erase(list.others, kShardIndex) > 0;
+  if (indexed || (!list.shards.empty() && std::ranges::none_of(list.images, in_a_folder))) {
+    ImageList packed = indexed ? read_shard_index(path) : scan_shards(list.root, list.shards);
+    packed.others = core::concatenated(std::move(list.others), packed.others);
+    list = std::move(packed);
+  } else {
+    list.others = core::concatenated(std::move(list.others), std::exchange(list.shards, {}));
   }
   std::ranges::stable_sort(list.images, {}, &ImageFile::name);
   return list;
+}
+
+ImageList list_images(const Path& path) {
+  ImageList list = list_files(path);
+  if (list.images.empty()) refuse_without_images(list, path);
+  return list;
+}
+
+void refuse_without_images(const ImageList& list, const Path& path) {
+  const auto packed = std::ranges::find_if(
+      list.others, [](const std::string& name) { return formats::is_archive(name) && !name.ends_with(".tar"); });
+  if (packed != list.others.end()) {
+    throw InputError((list.root / *packed).string() + " is compressed, so it cannot be read in place",
+                     "unpack it, or decompress it to a plain .tar file of images");
+  }
+  std::map<Path, std::string> kinds;
+  for (const std::string& name : list.others) kinds.emplace(Path(name).extension(), name);
+  std::vector<std::string> examples;
+  for (const auto& kind : kinds) {
+    if (examples.size() < 4) examples.push_back(kind.second);
+  }
+  throw InputError(
+      !std::filesystem::is_directory(path)
+          ? path.string() + " is no image, array or tar file"
+          : "found no images in " + path.string() +
+                (examples.empty()
+                     ? ""
+                     : ", only files that gputrain does not read as images, such as " + core::join(examples, ", ")),
+      "give image files, tar shards of them, or IDX, CIFAR, .npy or .npz files; convert other formats, such as DICOM, "
+      "HDF5, Parquet or pixels in a CSV file");
 }
 
 }  // namespace gputrain::datasets

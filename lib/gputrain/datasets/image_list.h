@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,18 +25,34 @@ struct ImageList {
   std::vector<ImageFile> images;
   /// The class folders are named by their labels' numbers.
   bool numbered = false;
+  /// The files that are neither images nor litter, in the same order.
+  std::vector<std::string> others;
+  std::int64_t litter = 0;
 };
 
-/// A hidden file, or one in a hidden folder or in macOS's `__MACOSX`.
+inline constexpr std::int64_t kMaxClasses = 1'000'000;
+
+/// "train", "val" or "test" for the usual names of those splits, in any case; otherwise empty.
+std::string_view split_named(std::string_view word);
+
+/// A hidden file, what file servers, editors and operating systems leave behind, or a file in such a folder.
 bool is_junk_file(std::string_view name);
 /// Judges by the extension. Formats that cannot be decoded count, so that none is left out in silence.
 bool is_image_name(std::string_view name);
 bool is_decodable_name(std::string_view name);
+bool is_table_name(std::string_view name);
+/// Whether only the content can tell, because the name has no extension or one that is not known.
+bool may_be_image(std::string_view name);
 
-/// Visits each file but litter, by its name relative to `folder`. Follows links, but not round in a circle.
-void walk_files(const Path& folder, const std::function<void(const std::string&)>& visit);
+/// Such as "PNG", from the first `kSignatureBytes` of a file or more; empty if it is no image.
+std::string_view image_format(std::string_view start);
+inline constexpr std::size_t kSignatureBytes = 132;
+bool is_read_format(std::string_view format);
 
-/// `path` is a folder of images or of shards, one shard, or one image. Throws if it has no images.
+/// `path` is a folder of images or of shards, one shard, or one image. Follows links, but not round in a circle.
+ImageList list_files(const Path& path);
+/// The same, but throws if there are no images.
 ImageList list_images(const Path& path);
+[[noreturn]] void refuse_without_images(const ImageList& list, const Path& path);
 
 }  // namespace gputrain::datasets

@@ -82,6 +82,14 @@ std::int64_t pack_shards(const ImageList& list, const Path& destination, std::in
       next = write_shard(list, next, shard, shard_bytes);
       index.write(index_of(shard));
     }
+    // Tables may hold the labels. More text files than this are one for each image.
+    constexpr std::ptrdiff_t kMostTexts = 1000;
+    const bool copies_texts = std::ranges::count_if(list.others, is_table_name) <= kMostTexts;
+    for (const std::string& name : list.others) {
+      if (!is_table_name(name) || (!copies_texts && name.ends_with(".txt"))) continue;
+      core::make_directories((partial / name).parent_path());
+      core::copy_whole_file(list.root / name, partial / name);
+    }
     index.write("end\n");
     index.sync();
     core::sync_directory(partial);

@@ -1,11 +1,12 @@
 #include <algorithm>
 #include <cctype>
+#include <cmath>
 #include <fmt/format.h>
 #include <map>
 
 #include "gputrain/core/error.h"
 #include "gputrain/core/text.h"
-#include "gputrain/datasets/image_classes.h"
+#include "gputrain/datasets/image_list.h"
 #include "gputrain/datasets/shards.h"
 #include "gputrain/formats/archive_reader.h"
 
@@ -37,17 +38,19 @@ std::string key_of(const std::string& member) { return member.substr(0, member.f
 std::int64_t read_label(formats::ArchiveReader& reader, const formats::ArchiveEntry& entry, const Path& shard) {
   std::string text;
   if (entry.size <= kMaxLabel) reader.read([&](std::string_view piece) { text += piece; });
-  const std::int64_t label = core::parse_integer(core::trim(text)).value_or(-1);
-  if (label < 0 || label >= kMaxClasses) {
+  const double label = core::parse_number(core::trim(text)).value_or(-1);
+  if (label < 0 || label >= kMaxClasses || label != std::floor(label)) {
     throw InputError(fmt::format("{:.200} in {} holds no label", entry.name, shard.string()),
                      fmt::format("write one whole number from 0 to {} in it", kMaxClasses - 1));
   }
-  return label;
+  return static_cast<std::int64_t>(label);
 }
 
 struct Contents {
   std::map<std::string, ImageFile> images;
   std::map<std::string, std::int64_t> labels;
+  /// The first file of each other kind.
+  std::map<Path, std::string> others;
 };
 
 Contents contents_of(const Path& shard) {
@@ -58,7 +61,11 @@ Contents contents_of(const Path& shard) {
     const std::string name = plain(entry->name);
     if (is_junk_file(name) || entry->kind == formats::ArchiveEntry::Kind::folder) continue;
     if (name.ends_with(".cls")) contents.labels[key_of(name)] = read_label(reader, *entry, shard);
-    if (!is_image_name(name)) continue;
+    const bool is_image =
+        is_image_name(name) || (may_be_image(name) && entry->offset && entry->size > 0 &&
+                                is_read_format(image_format(core::read_part(shard, *entry->offset, kSignatureBytes))));
+    if (!is_image && !name.ends_with(".cls")) contents.others.emplace(Path(name).extension(), name);
+    if (!is_image) continue;
     if (entry->kind == formats::ArchiveEntry::Kind::hard_link && contents.images.contains(plain(entry->target))) {
       contents.images[name] = contents.images[plain(entry->target)];
     } else if (entry->kind == formats::ArchiveEntry::Kind::file && entry->offset) {
@@ -81,6 +88,7 @@ ImageList scan_shards(const Path& root, std::vector<std::string> shards) {
     const std::string split = split_of_shard(list.shards[shard]);
     Contents contents = contents_of(file);
     if (list.images.empty()) list.numbered = !contents.labels.empty();
+    for (const auto& other : contents.others) list.others.push_back(list.shards[shard] + ":" + other.second);
     for (auto& [member, image] : contents.images) {
       const auto label = contents.labels.find(key_of(member));
       if (list.numbered != (label != contents.labels.end())) {
