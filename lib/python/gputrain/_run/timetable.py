@@ -9,7 +9,7 @@ import time
 from .. import _ranks, _steps
 
 # The ranks vote about this often, since a vote costs as much as a very small step.
-_VOTE_SECONDS = 0.25
+_VOTE_SECONDS = 1.0
 _MAX_STEPS_BETWEEN_VOTES = 50
 # Short epochs are not each worth a checkpoint.
 _MIN_SECONDS_FOR_EPOCH = 60
