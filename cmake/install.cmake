@@ -22,7 +22,7 @@ file(WRITE ${gputrain_share}/tokenizer-python.txt "${GPUTRAIN_TOKENIZER_PYTHON}"
 # A job puts this folder first on its PATH.
 set(gputrain_programs gputrain)
 if(GPUTRAIN_WITH_TORCH)
-  list(APPEND gputrain_programs gputrain-train gputrain-check)
+  list(APPEND gputrain_programs gputrain-train gputrain-finetune gputrain-check)
 endif()
 file(MAKE_DIRECTORY ${gputrain_share}/bin)
 foreach(program IN LISTS gputrain_programs)
@@ -42,7 +42,7 @@ endif()
 install(DIRECTORY docs/ DESTINATION share/doc/gputrain OPTIONAL)
 
 if(GPUTRAIN_WITH_TORCH)
-  install(TARGETS gputrain gputrain_private gputrain-data gputrain-train gputrain-check RUNTIME DESTINATION bin LIBRARY DESTINATION lib)
+  install(TARGETS gputrain gputrain_private gputrain-data gputrain-train gputrain-finetune gputrain-check RUNTIME DESTINATION bin LIBRARY DESTINATION lib)
   install(FILES ${gputrain_share}/tokenizer-python.txt DESTINATION share/gputrain)
   install(FILES cmake/env/tokenizer.txt DESTINATION share/gputrain RENAME tokenizer-dependencies.txt)
   if(GPUTRAIN_WITH_MPI)

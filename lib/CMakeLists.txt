@@ -35,6 +35,7 @@ gputrain_part(data torch USES images device)
 gputrain_part(kernels torch USES core)
 gputrain_part(models torch USES datasets kernels)
 gputrain_part(train torch USES cli comm data models)
+gputrain_part(language torch USES train)
 
 # Two libraries hold the same code. libgputrain exports the public interface alone, and libgputrain_private serves
 # gputrain's own programs and modules.
@@ -49,7 +50,7 @@ function(gputrain_library name)
   target_include_directories(${name} INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
   target_compile_features(${name} INTERFACE cxx_std_20)
 endfunction()
-gputrain_library(gputrain_private ${parts})
+gputrain_library(gputrain_private language ${parts})
 gputrain_library(gputrain ${parts})
 add_library(gputrain::gputrain ALIAS gputrain)
 set_target_properties(gputrain PROPERTIES SOVERSION 0 LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

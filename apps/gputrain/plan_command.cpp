@@ -2,8 +2,12 @@
 #include <fmt/format.h>
 
 #include "command.h"
+#include "gputrain/cluster/nvml.h"
+#include "gputrain/core/installation.h"
 #include "gputrain/core/log.h"
+#include "gputrain/core/text.h"
 #include "gputrain/insight/plan/plan.h"
+#include "gputrain/launch/submit/program_check.h"
 #include "gputrain/slurm/client.h"
 #include "gputrain/slurm/job.h"
 
@@ -42,10 +46,28 @@ insight::PlanTerms read_terms(const cli::Arguments& arguments, const launch::Run
           .until_deadline = request.deadline ? std::optional(*request.deadline - core::wall_time()) : std::nullopt};
 }
 
+int planned_ranks(const cli::Arguments& arguments, const launch::RunRequest& request, const Environment& environment) {
+  if (arguments.flag("submit")) {
+    const slurm::Client client(environment);
+    return launch::read_job_request(arguments, request.traits, client.nodes(), client).ranks;
+  }
+  if (arguments.text("gpus") == "all") return static_cast<int>(cluster::list_gpus().size());
+  if (arguments.has("devices")) return static_cast<int>(core::split(arguments.text("devices"), ',').size());
+  for (const char* name : {"ranks", "ranks-per-node", "gpus"}) {
+    if (const auto count = core::parse_integer(arguments.text(name))) return static_cast<int>(*count);
+  }
+  return 1;
+}
+
 int plan(cli::Arguments& arguments, const Environment& environment) {
   insight::prepare_trial(arguments, environment);
   const launch::RunRequest request = insight::read_trial_request(arguments, environment);
   const insight::PlanTerms terms = read_terms(arguments, request, environment);
+  // It says how much memory it needs, which a trial that does not fit cannot tell.
+  if (Path(request.program[0]).filename() == "gputrain-finetune" && request.container.empty()) {
+    launch::check_trainer_options({request.program}, planned_ranks(arguments, request, environment),
+                                  core::with_own_programs(environment));
+  }
   const Seconds budget = std::max(*arguments.duration("trial-time"), Seconds(0.01));
   core::log_notice(fmt::format("timing about 100 steps, for at most {}", core::format_duration(budget)));
   Environment variables = environment;

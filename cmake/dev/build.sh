@@ -74,7 +74,7 @@ install_to() {
   local prefix
   prefix=$(realpath -m -- "$1")
   mkdir -p "$prefix" || die "cannot create $prefix" "choose a folder that you can write to"
-  build gputrain_launcher gputrain-train gputrain-check
+  build gputrain_launcher gputrain-train gputrain-finetune gputrain-check
   (umask 022 && cmake --install "$build_dir" --prefix "$prefix" >/dev/null)
   say "installed in $prefix; it needs $environment and $GPUTRAIN_TOKENIZER_DIR, which its users must be able to read on every node"
   say "to use it: module use $prefix/modulefiles && module load gputrain"

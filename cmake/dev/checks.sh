@@ -74,12 +74,12 @@ run_coverage() {
 }
 
 write_options_page() {
-  build gputrain_launcher gputrain-train
+  build gputrain_launcher gputrain-train gputrain-finetune
   python "$root/cmake/dev/options_page.py" >"$root/docs/options.md"
 }
 
 simulate() {
-  build gputrain_launcher gputrain-train gputrain-check simulator
+  build gputrain_launcher gputrain-train gputrain-finetune gputrain-check simulator
   say "the GPUs are simulated: the CPU does their work, so times say nothing about a GPU"
   exec env -u CUDA_VISIBLE_DEVICES GPUTRAIN_ACCELERATOR="$build_dir/simulator/libsimulator.so" \
     NVML_STAND_IN="$root/tests/simulator/machine.json" \

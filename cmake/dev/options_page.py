@@ -18,7 +18,7 @@ def help_of(command: str) -> str:
 def main() -> None:
     names = re.findall(r"^  (\w+)  ", help_of("gputrain"), re.M)
     print(OPENING, end="")
-    for command in [*(f"gputrain {name}" for name in names), "gputrain-train"]:
+    for command in [*(f"gputrain {name}" for name in names), "gputrain-train", "gputrain-finetune"]:
         print(f"\n## {command}\n\n```\n{help_of(command)}```")
 
 

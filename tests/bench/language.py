@@ -3,18 +3,20 @@
 import contextlib
 import dataclasses
 import json
+import random
 import re
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-import language_models
 from harness import descendants, environment, run
+from language_data import write_token_file
+from language_models import SMOLLM2, SMOLLM2_CONFIG, TINY, write_full_rows, write_random_model
 from measuring import KEEP_MEMORY, Figures, Sides, peak_megabytes, reported, row, table
 from steady import lines_of
 
-PEER = Path(__file__).with_name("language_peer.py")
+PEER = Path(__file__).with_name("peft_peer.py")
 PEERS = {"eager": [], "compiled": ["--compile"]}
 # The first lines hold the compilation, for two shapes, and the growth of the heap.
 WARM_UP_LINES = 2
@@ -80,18 +82,27 @@ class Tuning:
         return Figures([peak * 1024 / 1e6])
 
 
+def write_chats(path, count, length):
+    """As long as the chats of `write_fortune_chats` are for SmolLM2: a fixed prompt, and a log-normal answer."""
+    draw, prompt, records = random.Random(0), 37, []
+    for _ in range(count):
+        answer = min(max(round(draw.lognormvariate(3.36, 0.85)), 1), length - prompt)
+        records.append((draw.choices(range(256), k=prompt + answer), [0] * prompt + [1] * answer))
+    write_token_file(path, records)
+
+
 def set_up(sides, is_rehearsal):
     if is_rehearsal:
-        tuning = Tuning(sides, language_models.write_random_model("model", language_models.TINY), 64, 1, 1)
+        tuning = Tuning(sides, Path(write_random_model("model", TINY)).resolve(), 64, 1, 1)
     elif sides.gpus:  # the bundle has no network
-        tuning = Tuning(sides, language_models.write_random_model("model", language_models.SHAPE), 512, 32, 5)
+        tuning = Tuning(sides, Path(write_random_model("model", SMOLLM2_CONFIG)).resolve(), 512, 32, 5)
     else:
-        fetched = json.loads(run("gputrain", "fetch", "--json", language_models.NAME, timeout=1800).stdout)
+        fetched = json.loads(run("gputrain", "fetch", "--json", SMOLLM2, timeout=1800).stdout)
         tuning = Tuning(sides, Path(fetched[0]["path"]), 512, 1, 1)
     # Twice what is needed, so that no epoch ends.
     steps = 2 * (WARM_UP_LINES + sides.repeats) * tuning.log_every * sides.ranks
-    language_models.write_full_rows("text.tokens", steps * tuning.rows, tuning.length)
-    language_models.write_chats("chats.tokens", steps * tuning.chats_a_step(), tuning.length)
+    write_full_rows("text.tokens", steps * tuning.rows, tuning.length)
+    write_chats("chats.tokens", steps * tuning.chats_a_step(), tuning.length)
     return tuning
 
 
@@ -118,4 +129,10 @@ def sharding(sides, is_rehearsal):
     tuning = set_up(sides, is_rehearsal)
     table("Full fine-tune on four CPU ranks", "Unsharded", "`--shard-parameters`", "Ratio", "Target")
     whole, share = (tuning.megabytes_of_rank_one(*each) for each in (["--shard-optimizer=no"], ["--shard-parameters"]))
-    row("A rank's own memory, MB", whole.shown(), share.shown(), f"**{share.median / whole.median:.2f}**", "at most 0.35")
+    row(
+        "A rank's own memory, MB",
+        whole.shown(),
+        share.shown(),
+        f"**{share.median / whole.median:.2f}**",
+        "at most 0.35",
+    )

@@ -19,7 +19,7 @@ def our_commands(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_option_shown_exists_and_every_link_leads_somewhere(page):
     for words in our_commands(page):
-        known = run(*words[: 1 if words[0] == "gputrain-train" else 2], "--help").stdout
+        known = run(*words[: 2 if words[0] == "gputrain" else 1], "--help").stdout
         assert not [word for word in words if word.startswith("--") and word.split("=")[0] not in known], words
     prose = re.sub("```.*?```", "", page.read_text(), flags=re.S)
     for target, anchor in re.findall(r"[^[]\]\((?!http)([^)#]*)#?([^)]*)\)", prose):

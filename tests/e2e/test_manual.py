@@ -11,6 +11,8 @@ import pytest
 from harness import BUILD, ROOT, TOOLS, gpus, need, run, status, wait_until
 from image_sets import class_folders, idx_bytes, noise, write_cifar
 from lab import Lab
+from language_data import tiny_tokenizer, write_json_lines
+from language_models import write_random_model
 from manual import PAGES, Page, Shell, commands_of
 from safetensors.numpy import load_file
 
@@ -135,6 +137,18 @@ def test_language_data(page, stack):
     need(result.returncode == 0, f"the model hub: {result.stderr}")
     folder = re.search(r"commit \w{12} +(\S+)", page.follow(stack.enter_context(Shell(*BASH, env=cache))))[1]
     assert Path(folder, "model.safetensors").is_file()
+
+
+def test_fine_tuning(page, stack):
+    # test_language_data fetches the real model, and test_finetune_real.py trains it.
+    page.take("gputrain fetch hf:")
+    page.change({r"hf:\S+": "model", "--gpus 2": "--ranks 2"})
+    tiny_tokenizer(write_random_model("model"))
+    chats = [{"prompt": f"What follows {number}?", "completion": str(number + 1)} for number in range(40)]
+    write_json_lines("chats.jsonl", chats)
+    output = page.follow(stack.enter_context(Shell(*BASH)))
+    before, after = map(float, re.findall(r"val_loss (\S+)  val_perplexity", output))
+    assert after < before and "on each GPU" in output and Path("runs/full/model/config.json").exists()
 
 
 def test_cluster(page, downloads, lab):

@@ -176,8 +176,8 @@ Path require_program(const std::string& name, const Environment& environment) {
     throw InputError(fmt::format("'{}' is not an executable file", name),
                      name.ends_with(".py") ? "write: python " + name : "make it one with chmod +x");
   }
-  if (name == "gputrain-train" && !is_program(own_executable().parent_path() / name)) {
-    throw InputError("cannot find the program 'gputrain-train', since only the launcher is installed, as by pip",
+  if ((name == "gputrain-train" || name == "gputrain-finetune") && !is_program(own_executable().parent_path() / name)) {
+    throw InputError(fmt::format("cannot find the program '{}', since only the launcher is installed, as by pip", name),
                      "run your own script, or get the trainer with `./dev install PREFIX` in a checkout of gputrain");
   }
   throw InputError(fmt::format("cannot find the program '{}'", name),

@@ -39,8 +39,11 @@ int run_check(const Command& command, const Environment& environment) {
               "check that it works by hand: " + core::shell_join(command));
 }
 
+}  // namespace
+
 // One process checks them all, since loading LibTorch takes far longer than a check.
-void check_trainer_options(const std::vector<Command>& commands, Environment environment) {
+void check_trainer_options(const std::vector<Command>& commands, int ranks, Environment environment) {
+  environment.set("GPUTRAIN_CHECK_RANKS", std::to_string(ranks));
   const Path list = std::filesystem::temp_directory_path() / ("gputrain-check-" + core::random_hex(8));
   if (commands.size() > 1) {
     core::replace_file(list, formats::to_text(commands), core::Durability::cached);
@@ -52,8 +55,6 @@ void check_trainer_options(const std::vector<Command>& commands, Environment env
   if (code == kExitBadInput) throw InputError("nothing was submitted", "correct the options of " + name);
   if (code != 0) core::log_warning("the options of " + name + " could not be checked on this machine");
 }
-
-}  // namespace
 
 Environment as_in_job(Environment environment) {
   environment.set("PATH", core::program_links().string() + ":" + core::with_own_programs(environment).text("PATH"));
@@ -72,7 +73,7 @@ void check_program(const std::vector<Command>& commands, const RunRequest& reque
   }
   // An earlier job may make what this one reads.
   if ((is_our_trainer || request.traits.has_command_line) && !job.passes("dependency")) {
-    check_trainer_options(commands, as_in_job(environment));
+    check_trainer_options(commands, job.ranks, as_in_job(environment));
   }
   if (request.traits.is_python && request.program.size() > 1 && request.program[1].ends_with(".py") &&
       !std::filesystem::exists(request.program[1])) {

@@ -15,4 +15,7 @@ Environment as_in_job(Environment environment);
 void check_program(const std::vector<Command>& commands, const RunRequest& request, const JobRequest& job,
                    const Environment& environment);
 
+/// Runs the commands with --check, and shows what they say. `ranks` is for gputrain-finetune's estimate of its memory.
+void check_trainer_options(const std::vector<Command>& commands, int ranks, Environment environment);
+
 }  // namespace gputrain::launch

@@ -37,6 +37,9 @@ def load(options, device, shapes_vary):
         options.model, dtype=DTYPES[options.precision], attn_implementation="sdpa"
     )
     model = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).to(device)
+    for layer in model.modules():  # or each input is copied to float32, only for autocast to copy it back
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.cast_input_dtype_enabled = False
     if options.compile:
         # Block by block, all share one compilation, which takes a minute and not ten.
         for block in base.model.layers:
