@@ -15,6 +15,8 @@ namespace gputrain::cluster {
 
 namespace {
 
+using Barred = std::map<std::string, std::string>;
+
 struct Candidate {
   std::string entry;
   const Gpu* gpu = nullptr;  // null where the entry cannot be matched with a card
@@ -31,27 +33,51 @@ std::vector<Candidate> candidates_of(const std::vector<Gpu>& gpus, const Environ
   return candidates;
 }
 
+std::vector<Candidate> candidates_for(const GpuRequest& request, const std::vector<Gpu>& gpus,
+                                      const Environment& environment) {
+  std::vector<Candidate> candidates = candidates_of(gpus, environment);
+  if (request.devices.empty()) return candidates;
+    std::vector<Candidate> named;
+    for (const int index : request.devices) {
+      const auto found =
+          std::ranges::find_if(candidates, [&](const Candidate& c) { return c.gpu && c.gpu->index == index; });
+      if (found == candidates.end()) {
+        throw InputError(
+            fmt::format("GPU {} does not exist here, or is outside CUDA_VISIBLE_DEVICES", index),
+            "give --devices the numbers that nvidia-smi shows; on a machine with different cards, also set "
+            "CUDA_DEVICE_ORDER=PCI_BUS_ID");
+      }
+      if (found->gpu->uuid.empty())
+        throw InputError(fmt::format("GPU {} does not answer", index),
+                         "choose another, and tell the machine's administrator");
+      named.push_back(*found);
+    }
+  return named;
+}
+
 void add(const Candidate& candidate, GpuChoice& choice) {
   choice.entries.push_back(candidate.entry);
   choice.cards.push_back(candidate.gpu == nullptr ? std::nullopt : std::optional(*candidate.gpu));
 }
 
 // Adds the candidate to the choice if it is free; otherwise says why it is not.
-std::optional<std::string> take(const Candidate& candidate, GpuChoice& choice) {
+std::optional<std::string> take(const Candidate& candidate, const Barred& barred, GpuChoice& choice) {
   if (candidate.gpu == nullptr)
     return fmt::format("GPU {} cannot be matched with a card in nvidia-smi", candidate.entry);
   if (const auto reason = why_not_free(*candidate.gpu)) return fmt::format("GPU {} {}", candidate.gpu->index, *reason);
+  if (const auto found = barred.find(candidate.gpu->uuid); found != barred.end())
+    return fmt::format("GPU {} {}", candidate.gpu->index, found->second);
   core::Descriptor held = core::bind_abstract("gputrain-" + candidate.gpu->uuid, SOCK_STREAM);
-  if (!held) return fmt::format("GPU {} is claimed by another gputrain run", candidate.gpu->index);
+  if (!held) return fmt::format("GPU {} {}", candidate.gpu->index, kClaimedByOther);
   add(candidate, choice);
   choice.claims.push_back(std::move(held));
   return std::nullopt;
 }
 
-GpuChoice take_named(const std::vector<Candidate>& named, bool force, bool has_driver) {
+GpuChoice take_named(const std::vector<Candidate>& named, bool force, bool has_driver, const Barred& barred) {
   GpuChoice choice;
   for (const Candidate& candidate : named) {
-    const auto reason = take(candidate, choice);
+    const auto reason = take(candidate, barred, choice);
     if (!reason) continue;
     if (candidate.gpu != nullptr && !force) {
       throw GpusBusy(
@@ -64,12 +90,12 @@ GpuChoice take_named(const std::vector<Candidate>& named, bool force, bool has_d
   return choice;
 }
 
-GpuChoice take_free(const std::vector<Candidate>& candidates, int count) {
+GpuChoice take_free(const std::vector<Candidate>& candidates, int count, const Barred& barred) {
   GpuChoice choice;
   std::vector<std::string> reasons;
   for (const Candidate& candidate : candidates) {
     if (std::ssize(choice.entries) == count) break;
-    if (auto reason = take(candidate, choice)) reasons.push_back(*reason);
+    if (auto reason = take(candidate, barred, choice)) reasons.push_back(*reason);
   }
   const auto free = std::ssize(choice.entries);
   if (free >= std::max(count, 1)) return choice;
@@ -89,8 +115,15 @@ GpuChoice take_free(const std::vector<Candidate>& candidates, int count) {
 
 }  // namespace
 
-bool is_claimed(const Gpu& gpu) {
-  return core::try_read_file("/proc/net/unix").value_or("").find(" @gputrain-" + gpu.uuid + "\n") != std::string::npos;
+std::set<std::string> claimed_gpus() {
+  constexpr std::string_view kMark = " @gputrain-";
+  const std::string sockets = core::try_read_file("/proc/net/unix").value_or("");
+  std::set<std::string> claimed;
+  for (auto at = sockets.find(kMark); at != std::string::npos; at = sockets.find(kMark, at)) {
+    at += kMark.size();
+    claimed.insert(sockets.substr(at, sockets.find('\n', at) - at));
+  }
+  return claimed;
 }
 
 const Gpu* card_of(const std::string& entry, const std::vector<Gpu>& gpus, const Environment& environment) {
@@ -103,39 +136,41 @@ const Gpu* card_of(const std::string& entry, const std::vector<Gpu>& gpus, const
   return std::ranges::count_if(gpus, matches) == 1 ? &*std::ranges::find_if(gpus, matches) : nullptr;
 }
 
-GpuChoice choose_gpus(const GpuRequest& request, const std::vector<Gpu>& gpus, const Environment& environment) {
-  const std::vector<Candidate> candidates = candidates_of(gpus, environment);
-  if (!request.devices.empty()) {
-    std::vector<Candidate> named;
-    for (const int index : request.devices) {
-      const auto found =
-          std::ranges::find_if(candidates, [&](const Candidate& c) { return c.gpu && c.gpu->index == index; });
-      if (found == candidates.end()) {
-        throw InputError(
-            fmt::format("GPU {} does not exist here, or is outside CUDA_VISIBLE_DEVICES", index),
-            "give --devices the numbers that nvidia-smi shows; on a machine with different cards, also set "
-            "CUDA_DEVICE_ORDER=PCI_BUS_ID");
-      }
-      if (found->gpu->uuid.empty())
-        throw InputError(fmt::format("GPU {} does not answer", index),
-                         "choose another, and tell the machine's administrator");
-      named.push_back(*found);
-    }
-    return take_named(named, request.force, true);
+bool names_gpus(const GpuRequest& request, const Environment& environment) {
+  return !request.devices.empty() || (!request.count && environment.has("CUDA_VISIBLE_DEVICES"));
+}
+
+std::vector<Gpu> list_gpus_for(const GpuRequest& request, const Environment& environment) {
+  const auto inherited = visible_gpus(environment);
+  return request.count == 0 || (inherited && inherited->empty()) ? std::vector<Gpu>{} : list_gpus();
+}
+
+GpuDemand demand_of(const GpuRequest& request, const std::vector<Gpu>& gpus, const Environment& environment) {
+  GpuDemand demand;
+  if (request.count == 0) return demand;
+  for (const Candidate& candidate : candidates_for(request, gpus, environment)) {
+    if (candidate.gpu != nullptr && !candidate.gpu->uuid.empty()) demand.cards.push_back(candidate.gpu->uuid);
   }
-  if (request.count == 0 || (!request.count && candidates.empty())) return {};
-  if (!request.count && environment.has("CUDA_VISIBLE_DEVICES"))
-    return take_named(candidates, request.force, !gpus.empty());
-  return take_free(candidates, request.count.value_or(1));
+  const int count = names_gpus(request, environment) ? static_cast<int>(demand.cards.size()) : request.count.value_or(1);
+  demand.count = std::max(count, 1);
+  return demand;
+}
+
+GpuChoice choose_gpus(const GpuRequest& request, const std::vector<Gpu>& gpus, const Environment& environment,
+                      const Barred& barred) {
+  const std::vector<Candidate> candidates = candidates_for(request, gpus, environment);
+  GpuChoice choice;
+  if (names_gpus(request, environment)) {
+    choice = take_named(candidates, request.force, !gpus.empty(), barred);
+  } else if (request.count != 0 && (request.count || !candidates.empty())) {
+    choice = take_free(candidates, request.count.value_or(1), barred);
+  }
+  choice.machine_gpus = static_cast<int>(gpus.size());
+  return choice;
 }
 
 GpuChoice choose_gpus(const GpuRequest& request, const Environment& environment) {
-  const auto inherited = visible_gpus(environment);
-  const bool none = request.count == 0 || (inherited && inherited->empty());
-  const std::vector<Gpu> gpus = none ? std::vector<Gpu>{} : list_gpus();
-  GpuChoice choice = choose_gpus(request, gpus, environment);
-  choice.machine_gpus = static_cast<int>(gpus.size());
-  return choice;
+  return choose_gpus(request, list_gpus_for(request, environment), environment);
 }
 
 }  // namespace gputrain::cluster

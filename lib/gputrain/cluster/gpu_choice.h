@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -41,12 +43,28 @@ class GpusBusy : public InputError {
 /// The card that an entry of CUDA_VISIBLE_DEVICES means, or null if that cannot be told.
 const Gpu* card_of(const std::string& entry, const std::vector<Gpu>& gpus, const Environment& environment);
 
-/// Whether a launcher, anyone's, holds the GPU. Looking does not get in the way of one that is taking it.
-bool is_claimed(const Gpu& gpu);
+/// The UUIDs of the GPUs that launchers hold, anyone's. Looking does not get in the way of one that is taking a GPU.
+std::set<std::string> claimed_gpus();
+inline constexpr const char* kClaimedByOther = "is claimed by another gputrain run";
 
-/// Chooses among `gpus` outside Slurm, never widening the inherited list.
-GpuChoice choose_gpus(const GpuRequest& request, const std::vector<Gpu>& gpus, const Environment& environment);
-/// The same among this machine's GPUs. Does not touch the driver if the answer is none.
+/// Whether the request is for particular GPUs, and not for any that are free.
+bool names_gpus(const GpuRequest& request, const Environment& environment);
+
+/// This machine's GPUs, or none without touching the driver if the request needs none.
+std::vector<Gpu> list_gpus_for(const GpuRequest& request, const Environment& environment);
+
+/// A request needs `count` of `cards`, which are UUIDs.
+struct GpuDemand {
+  std::vector<std::string> cards;
+  int count = 1;
+};
+GpuDemand demand_of(const GpuRequest& request, const std::vector<Gpu>& gpus, const Environment& environment);
+
+/// Chooses among `gpus` outside Slurm, never widening the inherited list. `barred` says, by UUID, why some must not be
+/// taken although they may be free.
+GpuChoice choose_gpus(const GpuRequest& request, const std::vector<Gpu>& gpus, const Environment& environment,
+                      const std::map<std::string, std::string>& barred = {});
+/// The same among this machine's GPUs.
 GpuChoice choose_gpus(const GpuRequest& request, const Environment& environment);
 
 }  // namespace gputrain::cluster

@@ -35,7 +35,10 @@ cluster::GpuRequest read_gpus(const cli::Arguments& arguments) {
 
 void read_placement(const cli::Arguments& arguments, RunRequest& request) {
   request.gpus = read_gpus(arguments);
-  request.wait = arguments.flag("wait");
+  request.preemptible = arguments.flag("preemptible");
+  request.wait = arguments.flag("wait") || request.preemptible;
+  request.max_gpus_per_user = count_of(arguments, "max-gpus-per-user", 1, cluster::kMaxGpus).value_or(0);
+  request.idle_after = *arguments.duration("idle-after");
   request.ranks = count_of(arguments, "ranks", 1, cluster::kMaxRanks);
   const std::string per_node = arguments.text("ranks-per-node");
   if (per_node != "gpu" && per_node != "auto")
@@ -98,7 +101,8 @@ cli::Usage run_usage() {
   std::vector<cli::Option> options = {
       {"gpus", "N", "take this many free GPUs, or `all`; 0 trains on the CPU"},
       {"devices", "LIST", "take these GPUs, by the numbers that nvidia-smi shows"},
-      {"wait", "", "wait until the GPUs are free"},
+      {"wait", "", "join this machine's queue, and start when it is your turn"},
+      {"preemptible", "", "borrow idle GPUs: save, give them back and queue again when a user who holds fewer waits"},
       {"force", "", "take named GPUs even if they are in use"},
       {"ranks", "N", "how many processes (default: one for each GPU, or one)"},
       {"ranks-per-node", "N", "the same for each machine; also spelled --nproc-per-node"},
@@ -110,6 +114,8 @@ cli::Usage run_usage() {
       {"node-rank", "N", "which of them this is, from 0"},
       {"master-addr", "HOST", "the address of machine 0"},
       {"master-port", "PORT", "the port on machine 0 (default: 29500 with --nnodes, and otherwise a free one)"},
+      {"max-gpus-per-user", "N", "beyond this many GPUs only preemptible runs start, for a site's profile"},
+      {"idle-after", "T", "report a GPU that the run holds but has not used for this long", "1h"},
       {"allow-login-node", "", "train here even if this looks like a cluster's login node"},
       {"login-nodes", "PATTERN", "host names that are login nodes, for a site's profile", "", true}};
   std::ranges::copy(job_options(), std::back_inserter(options));
@@ -138,6 +144,7 @@ RunRequest read_request(const cli::Arguments& arguments, const Environment& envi
     throw InputError("no program was given", fmt::format("write it after two dashes: {} [OPTIONS] -- PROGRAM ARGS...",
                                                          arguments.usage().command));
   }
+  request.options = given_options(arguments, arguments.usage().options);
   request.traits = inspect_program(request.program, core::with_own_programs(environment));
   request.resumes_by_itself = arguments.flag("resumable") && !request.traits.uses_trainer;
   request.traits.resumable |= request.resumes_by_itself;

@@ -19,6 +19,10 @@ struct RunRequest {
 
   cluster::GpuRequest gpus;
   bool wait = false;
+  bool preemptible = false;
+  /// 0 for no limit.
+  int max_gpus_per_user = 0;
+  Seconds idle_after{};
   std::optional<int> ranks;
   std::optional<int> ranks_per_node;
   std::optional<int> cpus_per_task;
@@ -52,6 +56,8 @@ struct RunRequest {
   std::string on_stop;
   std::string on_failure;
   std::string on_mirror_failure;
+  /// The options that were given or that a profile has set, for `gputrain rerun`.
+  Command options;
 };
 
 /// Options that `run` has, and that `submit` hands on to it.

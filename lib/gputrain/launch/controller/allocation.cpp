@@ -14,9 +14,26 @@ namespace gputrain::launch {
 
 using cluster::Context;
 
+namespace {
+
+void check_preemptible(const RunRequest& request, bool is_placed_by_others) {
+  if (is_placed_by_others || request.nodes > 1) {
+    throw InputError("--preemptible is for a run on one shared server, outside Slurm and mpirun",
+                     "leave it out; on a cluster, submit to a partition that Slurm preempts");
+  }
+  if (!request.traits.resumable && !request.traits.may_resume) {
+    throw InputError("--preemptible needs a program that can save and resume, and this one would start over",
+                     std::string(kHowToResume));
+  }
+}
+
+}  // namespace
+
 Allocation::Allocation(const RunRequest& request, cluster::Placement place, const Environment& environment)
     : request_(request), place_(std::move(place)), environment_(environment) {
   const bool in_job = environment.has("SLURM_JOB_ID");
+  const bool is_task = place_.is_rank() && place_.world_size > 1;
+  if (request.preemptible) check_preemptible(request, in_job || is_task);
   if (in_job && !request.gpus.devices.empty())
     throw InputError("--devices does not apply in a Slurm job, where Slurm chooses the GPUs",
                      "use --gpus N, or leave it out");
@@ -40,24 +57,32 @@ Allocation::Allocation(const RunRequest& request, cluster::Placement place, cons
     gpus_.emplace();
     return;
   }
-  try {
-    choose_gpus();
-  } catch (const cluster::GpusBusy&) {
-    if (!request.wait) throw;
+  if (in_job || is_task) {
+    use_granted_gpus(is_task);
+  } else {
+    join_queue();
   }
 }
 
-void Allocation::choose_gpus() {
+void Allocation::join_queue() {
   cluster::GpuRequest wanted = request_.gpus;
-  const bool is_task = place_.is_rank() && place_.world_size > 1;
-  if (!environment_.has("SLURM_JOB_ID") && !is_task) {
-    const int ranks = request_.ranks_per_node.value_or(request_.ranks.value_or(1) / request_.nodes);
-    const bool undecided = !wanted.count && wanted.devices.empty() && !environment_.has("CUDA_VISIBLE_DEVICES");
-    if (undecided && ranks > 1 && !cluster::list_gpus().empty()) wanted.count = ranks;
-    gpus_ = cluster::choose_gpus(wanted, environment_);
-    return;
+  const int ranks = request_.ranks_per_node.value_or(request_.ranks.value_or(1) / request_.nodes);
+  const bool undecided = !wanted.count && wanted.devices.empty() && !environment_.has("CUDA_VISIBLE_DEVICES");
+  if (undecided && ranks > 1 && !cluster::list_gpus().empty()) wanted.count = ranks;
+  const cluster::Ticket terms{.preemptible = request_.preemptible,
+                              .limit = request_.max_gpus_per_user,
+                              .ends = request_.deadline.value_or(0)};
+  queue_place_.emplace(wanted, terms, environment_);
+  try {
+    gpus_ = request_.wait ? queue_place_->take() : queue_place_->take_now();
+  } catch (const cluster::GpusBusy&) {
+    if (!request_.wait) throw;
   }
-  // Whoever started us has chosen.
+}
+
+// Whoever started us has chosen.
+void Allocation::use_granted_gpus(bool is_task) {
+  const cluster::GpuRequest& wanted = request_.gpus;
   auto entries = cluster::granted_gpus(environment_).value_or(std::vector<std::string>{});
   if (!is_task && wanted.count > std::ssize(entries)) {
     throw InputError(
@@ -69,22 +94,41 @@ void Allocation::choose_gpus() {
 }
 
 bool Allocation::wait_for_gpus(StopMonitor& stops, const runs::RunDirectory* run) {
-  core::Random jitter(static_cast<std::uint64_t>(::getpid()));
   for (std::string said; !gpus_;) {
     stops.check(nullptr);
     if (stops.cause() != StopCause::none) return false;
+    if (run != nullptr) run->require_writer();
     try {
-      choose_gpus();
+      gpus_ = queue_place_->take();
     } catch (const cluster::GpusBusy& busy) {
-      if (said.empty()) core::log_notice(fmt::format("waiting: {}", busy.what()));
-      if (run != nullptr && said != busy.what())
-        run->set_state(runs::State::queued, fmt::format("waiting for GPUs: {}", busy.what()));
-      said = busy.what();
-      // Uneven pauses, so that two waiters do not keep taking half each.
-      core::wait_readable(stops.fd(), Seconds(jitter.uniform(0.5, 1.5)));
+      const std::string why = fmt::format("place {} in the queue; {}", queue_place_->place(), busy.what());
+      if (said.empty()) core::log_notice("waiting: " + why);
+      if (run != nullptr && said != why) run->set_state(runs::State::queued, "waiting for GPUs: " + why);
+      said = why;
+      core::wait_readable(stops.fd(), queue_place_->pause());
     }
   }
   return true;
+}
+
+void Allocation::release_gpus() {
+  gpus_.reset();
+  queue_place_.reset();
+}
+
+void Allocation::give_back_gpus() {
+  gpus_.reset();
+  queue_place_->ticket().preemptible = true;
+  queue_place_->queue_again();
+}
+
+void Allocation::show_as(const runs::RunDirectory& run) {
+  if (!queue_place_) return;
+  const Path name = run.path().filename();
+  std::error_code unreadable;
+  const bool is_of_sweep = std::filesystem::exists(run.path() / "sweep.json", unreadable);
+  queue_place_->ticket().name = is_of_sweep ? run.path().parent_path().filename() / name : name;
+  queue_place_->post();
 }
 
 bool Allocation::owns_batch_job() const {

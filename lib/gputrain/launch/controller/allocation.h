@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 
+#include "gputrain/cluster/gpu_queue.h"
 #include "gputrain/launch/controller/layout.h"
 #include "gputrain/launch/controller/stop_monitor.h"
 #include "gputrain/runs/run_directory.h"
@@ -19,7 +20,14 @@ class Allocation {
   bool wait_for_gpus(StopMonitor& stops, const runs::RunDirectory* run);
 
   /// Lets other runs have the GPUs.
-  void release_gpus() { gpus_.reset(); }
+  void release_gpus();
+  /// The same, and joins the queue again.
+  void give_back_gpus();
+
+  /// Gives the name under which other users see the run.
+  void show_as(const runs::RunDirectory& run);
+  /// Null where Slurm or mpirun has chosen the GPUs.
+  cluster::QueuePlace* queue_place() { return queue_place_ ? &*queue_place_ : nullptr; }
 
   Layout layout(const runs::RunDirectory& run, int restarts);
 
@@ -29,7 +37,8 @@ class Allocation {
   bool owns_batch_job() const;
 
  private:
-  void choose_gpus();
+  void join_queue();
+  void use_granted_gpus(bool is_task);
   Layout lay_out(Environment variables, int restarts);
 
   const RunRequest& request_;
@@ -37,6 +46,7 @@ class Allocation {
   const Environment& environment_;
   std::optional<slurm::Job> job_;
   std::string plugin_;
+  std::optional<cluster::QueuePlace> queue_place_;
   std::optional<cluster::GpuChoice> gpus_;
   core::Descriptor port_;
 };

@@ -10,11 +10,13 @@
 #include "gputrain/core/text.h"
 #include "gputrain/launch/code_record.h"
 #include "gputrain/launch/controller/detach.h"
+#include "gputrain/launch/controller/gpu_holding.h"
 #include "gputrain/launch/controller/hooks.h"
 #include "gputrain/launch/controller/ownership.h"
 #include "gputrain/launch/controller/requeue.h"
 #include "gputrain/runs/checkpoints.h"
 #include "gputrain/runs/fits.h"
+#include "gputrain/runs/launch_record.h"
 #include "gputrain/runs/provenance.h"
 #include "gputrain/runs/registry.h"
 #include "gputrain/slurm/client.h"
@@ -77,6 +79,8 @@ void Controller::record_start(const std::optional<CommandChange>& change) {
   }
   Json facts = runs::provenance(request_.program, environment_);
   facts["launcher_version"] = core::version();
+  if (!environment_.has("GPUTRAIN_SCRIPT"))  // `submit` has recorded its own
+    facts["launch"] = runs::launch_json({"run", request_.options, run_.path()}, request_.program, environment_);
   if (!run_.description().contains("code")) facts["code"] = code.all_code(request_.program);
   run_.describe(facts);
   const Json commit = facts["git_commit"];
@@ -132,11 +136,16 @@ int Controller::run() {
 
       return conclude(*refusal, *stops);
     }
-    allocation_.wait_for_gpus(*stops, &run_);
-    for (int restarts = 0;; ++restarts) {
+    for (int restarts = 0;;) {
+      allocation_.wait_for_gpus(*stops, &run_);
       const Decision decision = attempt(*stops, restarts);
-      if (decision.next != Decision::Next::restart) return conclude(decision, *stops);
-      core::log_notice(fmt::format("restart {} of {}", restarts + 1, request_.max_restarts));
+      if (decision.next == Decision::Next::queue_again) {
+        queue_again(decision, *stops);
+      } else if (decision.next == Decision::Next::restart) {
+        core::log_notice(fmt::format("restart {} of {}", ++restarts, request_.max_restarts));
+      } else {
+        return conclude(decision, *stops);
+      }
     }
   } catch (...) {
     const Error error = core::current_error();
@@ -147,6 +156,14 @@ int Controller::run() {
     record_end({State::failed, error.what()});
     return code_;
   }
+}
+
+void Controller::queue_again(const Decision& decision, StopMonitor& stops) {
+  run_.set_state(decision.state, decision.reason);
+  core::log_notice(decision.reason + "; the run goes on at its next turn");
+  allocation_.give_back_gpus();
+  stops.carry_on();
+  has_given_way_ = true;
 }
 
 void Controller::record_end(const Decision& decision) const {
@@ -187,7 +204,7 @@ Decision Controller::attempt(StopMonitor& stops, int restarts) {
   }
   const Layout layout = allocation_.layout(run_, restarts);
   attempts_.push_back({.started = core::wall_time(),
-                       .automatic = automatic_ || restarts > 0,
+                       .automatic = automatic_ || restarts > 0 || has_given_way_,
                        .from_step = runs::saved_steps(run_),
                        .job_id = slurm::own_job_id(environment_),
                        .nodes = layout.nodes,
@@ -209,7 +226,9 @@ Decision Controller::attempt(StopMonitor& stops, int restarts) {
     core::log_notice(fmt::format("attempt {} starts at {}", attempts_.size(), core::format_date(core::wall_time())));
 
   Console console(run_.logs(), request_.label);
+  GpuHolding holding(allocation_.queue_place(), request_, &run_);
   outcome = run_ranks(layout, request_, console, stops, [&] {
+    holding.tick(stops);
     if (since_tick_.elapsed() > Seconds(10)) tick(false);
   });
   run_.require_writer();

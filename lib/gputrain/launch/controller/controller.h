@@ -30,6 +30,7 @@ class Controller {
   bool hides_progress() const;
   std::optional<CommandChange> find_change() const;
   void record_start(const std::optional<CommandChange>& change);
+  void queue_again(const Decision& decision, StopMonitor& stops);
   void record_end(const Decision& decision) const;
   Decision attempt(StopMonitor& stops, int restarts);
   AttemptEnd describe_end(const Outcome& outcome, const StopMonitor& stops, int restarts);
@@ -45,6 +46,7 @@ class Controller {
   int job_restarts_;
   /// Slurm or an earlier job started us, not the user.
   bool automatic_;
+  bool has_given_way_ = false;
   int code_ = kExitStopped;
   /// What a run that had finished said of itself. A start that is refused leaves it so.
   std::optional<Records> finished_;

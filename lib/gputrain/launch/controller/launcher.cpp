@@ -6,6 +6,7 @@
 #include "gputrain/core/process_table.h"
 #include "gputrain/launch/controller/allocation.h"
 #include "gputrain/launch/controller/controller.h"
+#include "gputrain/launch/controller/gpu_holding.h"
 #include "gputrain/launch/controller/run_name.h"
 #include "gputrain/launch/login_node.h"
 #include "gputrain/launch/own_launcher.h"
@@ -24,7 +25,8 @@ int follow(const RunRequest& request, const runs::RunDirectory& run, Allocation&
   Console console(run.logs(), request.label);
   for (int restarts = 0;; ++restarts) {
     const Layout layout = allocation.layout(run, restarts);
-    const Outcome outcome = run_ranks(layout, request, console, stops, [] {});
+    GpuHolding holding(allocation.queue_place(), request, nullptr);
+    const Outcome outcome = run_ranks(layout, request, console, stops, [&] { holding.tick(stops); });
     const AttemptEnd ending{
         .outcome = outcome, .cause = stops.cause(), .signal = stops.signal(), .restarts_done = restarts};
     if (decide_next_step(ending, request.max_attempts, request.max_restarts).next != Decision::Next::restart)
@@ -55,6 +57,7 @@ int run_program(const RunRequest& request, Environment environment) {
         fmt::format("the script calls {}, so it is started once on each node", request.traits.wrapped_launcher));
   Allocation allocation(request, place, environment);
   const runs::RunDirectory run = choose_run_directory(request, place, environment);
+  allocation.show_as(run);
   core::adopt_orphans();
   if (!is_controller) return follow(request, run, allocation, environment);
   return Controller(request, run, allocation, environment).run();

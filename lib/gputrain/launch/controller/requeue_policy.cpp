@@ -54,6 +54,10 @@ Decision decide_next_step(const AttemptEnd& ending, int max_attempts, int max_re
   if (outcome.code == kExitBadInput || ending.permanent || outcome.out_of_gpu_memory)
     return {State::failed, outcome.cause};
 
+  // It has done nothing wrong, so this counts against no limit.
+  if (ending.cause == StopCause::others_turn && ending.signal == 0 && outcome.signal != SIGINT)
+    return {State::queued, std::string("gave its GPUs back") + (saved ? "" : ", without a last save"), Next::queue_again};
+
   if (ending.job && ending.job->restarts > ending.job_restarts)
     return {State::queued, "requeued by Slurm, after preemption or a node failure"};
   const int signal = ending.signal != 0                               ? ending.signal

@@ -9,7 +9,7 @@
 
 namespace gputrain::launch {
 
-enum class StopCause { none, user, deadline, time_limit, signal };
+enum class StopCause { none, user, deadline, time_limit, signal, others_turn };
 
 /// All that is known when an attempt has ended.
 struct AttemptEnd {
@@ -34,7 +34,7 @@ struct AttemptEnd {
 };
 
 struct Decision {
-  enum class Next { nothing, restart, requeue };
+  enum class Next { nothing, restart, requeue, queue_again };
 
   runs::State state;
   std::string reason;

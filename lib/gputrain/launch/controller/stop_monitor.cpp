@@ -36,6 +36,18 @@ void StopMonitor::begin(StopCause cause, const std::string& reason) {
   }
 }
 
+bool StopMonitor::give_way(const std::string& reason) {
+  if (cause_ != StopCause::none || run_->stop_request()) return false;
+  begin(StopCause::others_turn, reason);
+  return true;
+}
+
+void StopMonitor::carry_on() {
+  if (!run_->user_requested_stop()) run_->clear_stop_request();
+  cause_ = StopCause::none;
+  signalled_ = false;
+}
+
 void StopMonitor::take_signal(int signal, RankProcesses* ranks) {
   if (signal == SIGCHLD || signal == SIGPIPE || signal == SIGXFSZ) return;
   if (signal == SIGTSTP) {

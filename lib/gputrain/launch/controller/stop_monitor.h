@@ -21,6 +21,11 @@ class StopMonitor {
   /// Looks for a reason to stop, and tells the ranks, if there are any yet.
   void check(RankProcesses* ranks);
 
+  /// Stops a preemptible run for another user's sake. Returns false if it is being stopped anyway.
+  bool give_way(const std::string& reason);
+  /// Withdraws that stop once the ranks have ended.
+  void carry_on();
+
   /// The next stop signal that has arrived, or 0. For the time after the run has ended.
   int next_stop_signal();
 
