@@ -55,12 +55,12 @@ def test_the_user_who_holds_the_fewest_is_next_and_a_large_request_is_not_overta
     server = Server(stack, {}, {})
     server.start(ANA, "a1", "--deadline", "1h")
     server.start(ANA, "a2", "--deadline", "2h")
-    for user, name, count in ((ANA, "a3", 1), (BEN, "big", 2), (EVE, "e1", 1)):
+    for user, name, count in ((BEN, "big", 2), (ANA, "a3", 1), (EVE, "e1", 1)):
         server.start(user, name, "--gpus", count, state="queued")
     assert server.queue() == ["big", "e1", "a3"]
     shown = server.run(EVE, "gpus").stdout
     assert re.search(r"\n0 .* \S+ ago +(59m\d\ds|1h00m) +- +a1\n", shown)
-    assert re.search(r"\n1 +\S+ +2 +\S+ ago +in (1h59m|2h00m) +- +big\n2 +\S+ +1 +\S+ ago +\? ", shown)
+    assert re.search(r"\n1 +\S+ +2 +\S+ ago +in (1h59m|2h00m) +- +big\n2 +\S+ +1 +\S+ ago +\? ", shown), shown
     wait_until(lambda: "place 3 in the queue" in status("a3")["reason"])
     assert not any(b"worker" in file.read_bytes() or b"/tmp" in file.read_bytes() for file in server.tickets())
 

@@ -39,6 +39,18 @@ TEST_CASE("only Slurm's interruptions and crashes after a save are requeued") {
   CHECK(after([](AttemptEnd& e) { e.outcome.code = 1, e.has_checkpoint = false; }) == Next::nothing);
 }
 
+TEST_CASE("a run that gave its GPUs back queues again, unless it has finished or its user has stopped it") {
+  const auto next = [](AttemptEnd ending) {
+    ending.cause = StopCause::others_turn;
+    return decide_next_step(ending, 1, 0).next;
+  };
+  CHECK(next({.outcome = {.code = kExitStopped}, .attempts_without_progress = 9}) == Next::queue_again);
+  CHECK(next({.outcome = {.code = kExitFailed}}) == Next::queue_again);
+  CHECK(next({.outcome = {.code = kExitFinished}}) == Next::nothing);
+  CHECK(next({.outcome = {.code = kExitStopped}, .signal = SIGTERM}) == Next::nothing);
+  CHECK(next({.outcome = {.code = kExitFailed}, .permanent = true}) == Next::nothing);
+}
+
 TEST_CASE("a program that may still be starting is requeued after preemption alone") {
   const auto starting = [](const std::function<void(AttemptEnd&)>& change) {
     return after([&](AttemptEnd& e) {

@@ -113,6 +113,10 @@ void fill_from_profiles(Arguments& arguments, const ProfileRules& rules, const E
     if (locks) entries.erase(found);
     arguments.fill(entries);
     if (locks) enforce_locks(arguments, entries, *locks, rules);
+    for (const ConfigEntry& entry : entries) {
+      if (*file == site && std::ranges::count(rules.limits, entry.key) > 0)
+        enforce_locks(arguments, entries, {"locked", entry.key, entry.where}, rules);
+    }
   }
 }
 

@@ -16,6 +16,8 @@ struct ProfileRules {
   /// The option by which `given` changes what the locked `name` decides, without using that name.
   std::function<std::optional<std::string>(const std::string& name, const Arguments& given, const Arguments& fixed)>
       find_bypass;
+  /// The settings that a site locks by giving them.
+  std::vector<std::string> limits;
 };
 
 /// Fills in what the command line left out from the project's, the user's and the site's profile, in that order, and

@@ -14,9 +14,9 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Ticket, name, queued, cards, cou
 namespace {
 
 std::string shortened(const std::string& name) {
-  constexpr std::size_t kMaxName = 60;
-  if (name.size() <= kMaxName) return name;
-  std::size_t end = kMaxName;
+  constexpr std::size_t kMaxRunName = 60;
+  if (name.size() <= kMaxRunName) return name;
+  std::size_t end = kMaxRunName;
   while (end > 0 && (static_cast<unsigned char>(name[end]) & 0xC0U) == 0x80U) --end;  // within a letter of UTF-8
   return name.substr(0, end);
 }
