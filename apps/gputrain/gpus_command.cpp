@@ -119,8 +119,13 @@ std::string queue_table(const Json& queue) {
   for (const Json& run : queue) {
     const std::string wait = run["starts"].is_null() ? "" : time_until(run["starts"]);
     rows.push_back({run["place"].dump(), run["user"], run["gpus"].dump(), ago(run["since"]),
-                    wait.empty() ? "?" : wait == "0s" ? "now" : "in " + wait,
-                    run["preemptible"] ? "preemptible" : run["at_limit"] ? "at the limit" : "-", run["name"]});
+                    wait.empty()   ? "?"
+                    : wait == "0s" ? "now"
+                                   : "in " + wait,
+                    run["preemptible"] ? "preemptible"
+                    : run["at_limit"]  ? "at the limit"
+                                       : "-",
+                    run["name"]});
   }
   return core::format_table(rows);
 }
@@ -131,7 +136,8 @@ std::string table(const Json& gpus) {
   const auto shown = [](const Json& value, const char* unit, double scale = 1) {
     return value.is_null() ? "?" : fmt::format("{:.0f}{}", value.get<double>() / scale, unit);
   };
-  std::vector<std::vector<std::string>> rows = {{"GPU", "NAME", "MEMORY", "UTIL", "TEMP", "POWER", "USERS", "SINCE", "LEFT", "NOTE", "RUN"}};
+  std::vector<std::vector<std::string>> rows = {
+      {"GPU", "NAME", "MEMORY", "UTIL", "TEMP", "POWER", "USERS", "SINCE", "LEFT", "NOTE", "RUN"}};
   std::set<std::string> leftovers;
   for (const Json& gpu : gpus) {
     std::vector<std::string> users;
@@ -142,7 +148,8 @@ std::string table(const Json& gpus) {
       if (process["leftover"]) leftovers.insert(process["pid"].dump());
     }
     const Json& run = gpu["run"];
-    if (!run.is_null() && std::ranges::count(gpu["processes"], run["user"], [](const Json& p) { return p["user"]; }) == 0)
+    if (!run.is_null() &&
+        std::ranges::count(gpu["processes"], run["user"], [](const Json& p) { return p["user"]; }) == 0)
       users.insert(users.begin(), run["user"]);
     rows.push_back({gpu["index"].dump(), gpu["name"],
                     shown(gpu["used_bytes"], "", 0x1p20) + " / " + shown(gpu["total_bytes"], " MiB", 0x1p20),
@@ -180,7 +187,9 @@ Subcommand gpus_command() {
   return {{.command = "gputrain gpus",
            .synopsis = "[--watch] [--queue] [--json]",
            .summary = "Show this machine's GPUs, who is using them, and who is waiting.",
-           .options = {{"watch", "", "show them again every two seconds"}, {"queue", "", "show only the queue"}, kJsonOption},
+           .options = {{"watch", "", "show them again every two seconds"},
+                       {"queue", "", "show only the queue"},
+                       kJsonOption},
            .examples = {"gputrain gpus", "gputrain gpus --watch"}},
           show_gpus};
 }

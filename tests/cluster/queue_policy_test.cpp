@@ -196,7 +196,8 @@ TEST_CASE("on random workloads no card has two holders, the limit holds, borrowe
       if (joined < 60 && (running.empty() || below(5) < 3)) {
         const bool preemptible = below(2) == 0;
         const int most = preemptible || server.limit == 0 ? size : server.limit;
-        Ticket& ticket = server.join(std::to_string(++joined), below(4), below(2) == 0 ? 1 : 1 + below(most), preemptible);
+        Ticket& ticket =
+            server.join(std::to_string(++joined), below(4), below(2) == 0 ? 1 : 1 + below(most), preemptible);
         if (!preemptible && below(5) == 0) ticket.cards.resize(ticket.count);
       } else {
         REQUIRE_FALSE(running.empty());
@@ -210,7 +211,8 @@ TEST_CASE("on random workloads no card has two holders, the limit holds, borrowe
         if (!has_started && leaving.empty()) break;
         if (!leaving.empty()) server.queue_again(leaving[below(leaving.size())]);
       }
-      for (uid_t user = 0; server.limit > 0 && user < 4; ++user) REQUIRE(cards_within_limit(server, user) <= server.limit);
+      for (uid_t user = 0; server.limit > 0 && user < 4; ++user)
+        REQUIRE(cards_within_limit(server, user) <= server.limit);
     }
   }
 }
@@ -228,7 +230,8 @@ TEST_CASE("an endless stream of small runs does not starve a large request, even
       REQUIRE(turn < kBefore + 40);
       if (turn == kBefore) server.join("large", 0, 2 + static_cast<int>(random() % 4));
       // As in a sweep, a run joins when another ends.
-      while (server.tickets.size() < 12) server.join(std::to_string(server.now), 1 + random() % 6, 1, random() % 3 == 0);
+      while (server.tickets.size() < 12)
+        server.join(std::to_string(server.now), 1 + random() % 6, 1, random() % 3 == 0);
       for (const auto& [id, cards] : server.step().starts) running.push_back(id);
       std::erase_if(running, [&](const std::string& id) {
         const bool leaves = server[id].leaving;

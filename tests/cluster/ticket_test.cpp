@@ -19,11 +19,13 @@ TEST_CASE("a ticket of the first format is read whole") {
 TEST_CASE("a ticket that is garbled, too large or of another format is left out") {
   const auto with = [](const std::string& field) { return parse_ticket(R"({"format_version": 1, )" + field + "}"); };
   CHECK(with(R"("added_later": [])"));
-  for (const char* field : {R"("count": 0)", R"("count": 1e300)", R"("count": 4294967297)", R"("count": "1")",
-                            R"("cards": [1])", R"("queued": -1)", R"("ends": 1e308)", R"("name": null)", "\"name\": \"\xff\""})
+  for (const char* field :
+       {R"("count": 0)", R"("count": 1e300)", R"("count": 4294967297)", R"("count": "1")", R"("cards": [1])",
+        R"("queued": -1)", R"("ends": 1e308)", R"("name": null)", "\"name\": \"\xff\""})
     CHECK_FALSE(with(field));
   CHECK_FALSE(with(R"("name": ")" + std::string(Ticket::kMaxBytes, 'x') + '"'));
-  for (const std::string& text : {std::string(), std::string("[]"), std::string(R"({"format_version": 2})"), std::string(9000, '[')})
+  for (const std::string& text :
+       {std::string(), std::string("[]"), std::string(R"({"format_version": 2})"), std::string(9000, '[')})
     CHECK_FALSE(parse_ticket(text));
 }
 

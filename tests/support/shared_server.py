@@ -14,7 +14,7 @@ from slurm import as_user, public_folder
 WORKER = """#!/bin/sh
 name=${GPUTRAIN_RUN_DIR##*/}
 trap 'exit 75' USR1
-echo $name >> order
+[ $RANK = 0 ] && echo $name >> order
 until [ -e $name.end ]; do sleep 0.1; done
 """
 

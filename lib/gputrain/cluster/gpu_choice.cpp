@@ -37,21 +37,20 @@ std::vector<Candidate> candidates_for(const GpuRequest& request, const std::vect
                                       const Environment& environment) {
   std::vector<Candidate> candidates = candidates_of(gpus, environment);
   if (request.devices.empty()) return candidates;
-    std::vector<Candidate> named;
-    for (const int index : request.devices) {
-      const auto found =
-          std::ranges::find_if(candidates, [&](const Candidate& c) { return c.gpu && c.gpu->index == index; });
-      if (found == candidates.end()) {
-        throw InputError(
-            fmt::format("GPU {} does not exist here, or is outside CUDA_VISIBLE_DEVICES", index),
-            "give --devices the numbers that nvidia-smi shows; on a machine with different cards, also set "
-            "CUDA_DEVICE_ORDER=PCI_BUS_ID");
-      }
-      if (found->gpu->uuid.empty())
-        throw InputError(fmt::format("GPU {} does not answer", index),
-                         "choose another, and tell the machine's administrator");
-      named.push_back(*found);
+  std::vector<Candidate> named;
+  for (const int index : request.devices) {
+    const auto found =
+        std::ranges::find_if(candidates, [&](const Candidate& c) { return c.gpu && c.gpu->index == index; });
+    if (found == candidates.end()) {
+      throw InputError(fmt::format("GPU {} does not exist here, or is outside CUDA_VISIBLE_DEVICES", index),
+                       "give --devices the numbers that nvidia-smi shows; on a machine with different cards, also set "
+                       "CUDA_DEVICE_ORDER=PCI_BUS_ID");
     }
+    if (found->gpu->uuid.empty())
+      throw InputError(fmt::format("GPU {} does not answer", index),
+                       "choose another, and tell the machine's administrator");
+    named.push_back(*found);
+  }
   return named;
 }
 
@@ -151,7 +150,8 @@ GpuDemand demand_of(const GpuRequest& request, const std::vector<Gpu>& gpus, con
   for (const Candidate& candidate : candidates_for(request, gpus, environment)) {
     if (candidate.gpu != nullptr && !candidate.gpu->uuid.empty()) demand.cards.push_back(candidate.gpu->uuid);
   }
-  const int count = names_gpus(request, environment) ? static_cast<int>(demand.cards.size()) : request.count.value_or(1);
+  const int count =
+      names_gpus(request, environment) ? static_cast<int>(demand.cards.size()) : request.count.value_or(1);
   demand.count = std::max(count, 1);
   return demand;
 }

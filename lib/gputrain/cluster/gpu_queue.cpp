@@ -18,7 +18,8 @@ QueueState survey(const std::vector<Gpu>& gpus, const std::set<std::string>& cla
     Card& card = state.cards.emplace_back(Card{gpu.uuid});
     card.use = claimed.contains(gpu.uuid) ? Card::Use::claimed : why_not_free(gpu) ? Card::Use::other : Card::Use::free;
     if (!gpu.compute_pids || gpu.compute_pids->empty()) continue;
-    if (const auto process = core::process_info(static_cast<pid_t>(gpu.compute_pids->front()))) card.user = process->user;
+    if (const auto process = core::process_info(static_cast<pid_t>(gpu.compute_pids->front())))
+      card.user = process->user;
   }
   std::erase_if(tickets, [&](const Ticket& ticket) {
     return std::ranges::find_first_of(ticket.cards, gpus, {}, {}, &Gpu::uuid) == ticket.cards.end();
@@ -88,7 +89,8 @@ QueueState QueuePlace::look() {
   // Asking the driver is the dearest part, so a waiter far back does it only when something has happened.
   constexpr Seconds kMaxDriverAge(10);
   const bool may_be_next = place_ <= std::ssize(gpus_) || others_are_starting_;
-  if (claimed != claimed_ || (may_be_next && claimed.size() < gpus_.size()) || since_driver_.elapsed() > kMaxDriverAge) {
+  if (claimed != claimed_ || (may_be_next && claimed.size() < gpus_.size()) ||
+      since_driver_.elapsed() > kMaxDriverAge) {
     gpus_ = list_gpus();
     since_driver_.lap();
   }

@@ -31,7 +31,9 @@ struct Waiter {
     const bool is_limited = ticket->limit > 0 && !ticket->preemptible;
     return is_limited ? ticket->limit - share->within_limit : std::numeric_limits<int>::max();
   }
-  auto rank() const { return std::tuple(standing(), !ticket->preemptible, ticket->queued, std::string_view(ticket->id)); }
+  auto rank() const {
+    return std::tuple(standing(), !ticket->preemptible, ticket->queued, std::string_view(ticket->id));
+  }
   void serve(int cards) const {
     share->held += cards;
     share->within_limit += ticket->preemptible ? 0 : cards;
@@ -218,7 +220,9 @@ std::map<std::string, double> expected_starts(QueueState state, double now) {
       starts[id] = now;
     }
     const Ticket* first = nullptr;
-    const auto end_of = [&](const Ticket& run) { return run.leaving || turns.give_back.contains(run.id) ? now : run.ends; };
+    const auto end_of = [&](const Ticket& run) {
+      return run.leaving || turns.give_back.contains(run.id) ? now : run.ends;
+    };
     for (const Ticket& run : state.tickets) {
       if (run.waits() || run.suspended || end_of(run) == 0) continue;
       if (first == nullptr || end_of(run) < end_of(*first)) first = &run;

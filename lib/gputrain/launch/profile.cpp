@@ -56,7 +56,9 @@ void apply_profiles(cli::Arguments& arguments, const Environment& environment) {
       submit.refuse_unknown(fmt::format("--{} in {}", entry.key, entry.where));
   };
   cli::fill_from_profiles(
-      arguments, {check_name, {"scratch", "container", "environment", "bind", "template"}, find_bypass, {"max-gpus-per-user"}}, environment);
+      arguments,
+      {check_name, {"scratch", "container", "environment", "bind", "template"}, find_bypass, {"max-gpus-per-user"}},
+      environment);
 }
 
 }  // namespace gputrain::launch

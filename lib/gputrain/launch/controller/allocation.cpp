@@ -69,9 +69,8 @@ void Allocation::join_queue() {
   const int ranks = request_.ranks_per_node.value_or(request_.ranks.value_or(1) / request_.nodes);
   const bool undecided = !wanted.count && wanted.devices.empty() && !environment_.has("CUDA_VISIBLE_DEVICES");
   if (undecided && ranks > 1 && !cluster::list_gpus().empty()) wanted.count = ranks;
-  const cluster::Ticket terms{.preemptible = request_.preemptible,
-                              .limit = request_.max_gpus_per_user,
-                              .ends = request_.deadline.value_or(0)};
+  const cluster::Ticket terms{
+      .preemptible = request_.preemptible, .limit = request_.max_gpus_per_user, .ends = request_.deadline.value_or(0)};
   queue_place_.emplace(wanted, terms, environment_);
   try {
     gpus_ = request_.wait ? queue_place_->take() : queue_place_->take_now();

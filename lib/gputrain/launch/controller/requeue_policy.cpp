@@ -56,7 +56,8 @@ Decision decide_next_step(const AttemptEnd& ending, int max_attempts, int max_re
 
   // It has done nothing wrong, so this counts against no limit.
   if (ending.cause == StopCause::others_turn && ending.signal == 0 && outcome.signal != SIGINT)
-    return {State::queued, std::string("gave its GPUs back") + (saved ? "" : ", without a last save"), Next::queue_again};
+    return {State::queued, std::string("gave its GPUs back") + (saved ? "" : ", without a last save"),
+            Next::queue_again};
 
   if (ending.job && ending.job->restarts > ending.job_restarts)
     return {State::queued, "requeued by Slurm, after preemption or a node failure"};
