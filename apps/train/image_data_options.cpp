@@ -63,7 +63,7 @@ void report_data(const ImageData& data) {
   for (const std::string& warning : data.warnings) core::log_warning(core::replace_all(warning, "\n", "\n  "));
 }
 
-void check_data(const cli::Arguments& arguments, const ImageOptions& options, bool trains) {
+void check_data(const cli::Arguments& arguments, ImageOptions options, bool trains, const Fingerprints& earlier) {
   if (!arguments.has("data")) return;
   const Path path = arguments.text("data");
   // The runs of a sweep mostly share their data.
@@ -85,7 +85,7 @@ void check_data(const cli::Arguments& arguments, const ImageOptions& options, bo
     return;
   }
   if (!trains) return report_data(data::open_test_images(path, options));
-  report_data(open_images(path, options));
+  report_data(open_earlier_images(path, options, earlier));
 }
 
 }  // namespace gputrain::app

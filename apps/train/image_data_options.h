@@ -1,5 +1,6 @@
 #pragma once
 
+#include "earlier_data.h"
 #include "gputrain/cli/options.h"
 #include "gputrain/data/images.h"
 
@@ -15,6 +16,6 @@ ImageOptions read_image_options(const cli::Arguments& arguments, const std::stri
 void report_data(const ImageData& data);
 
 /// For --check: reads and reports --data, or throws as a run would. Data that is not on this machine is a warning.
-void check_data(const cli::Arguments& arguments, const ImageOptions& options, bool trains);
+void check_data(const cli::Arguments& arguments, ImageOptions options, bool trains, const Fingerprints& earlier);
 
 }  // namespace gputrain::app

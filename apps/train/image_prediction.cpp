@@ -52,7 +52,13 @@ std::vector<std::string> classes_from_data(const cli::Arguments& arguments, cons
     throw InputError(fmt::format("--data is missing, and {} does not name its classes", weights.file().string()),
                      "add the --data that it was trained on");
   }
-  const ImageData data = open_images(arguments.text("data"), images);
+  Fingerprints earlier;
+  if (const auto& description = weights.description()) {
+    earlier.training = description->split.training_data;
+    images.hold_out = description->split.share;
+    images.seed = description->split.seed;
+  }
+  const ImageData data = open_earlier_images(arguments.text("data"), images, earlier);
   report_data(data);
   images.size = data.height;
   images.width = data.width;

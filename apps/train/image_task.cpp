@@ -3,6 +3,7 @@
 #include "gputrain/core/log.h"
 #include "gputrain/core/text.h"
 #include "gputrain/datasets/catalogue.h"
+#include "gputrain/train/program/trainer_options.h"
 #include "gputrain/train/settings.h"
 #include "image_data_options.h"
 #include "image_inference.h"
@@ -142,7 +143,7 @@ void ImageClassification::warn_before_job(const cli::Arguments& arguments) const
     }
   }
   if (!trains(arguments)) setup.images.hold_out = 0;
-  check_data(arguments, setup.images, trains(arguments));
+  check_data(arguments, setup.images, trains(arguments), data_of_run(read_trainer_options(arguments, defaults())));
 }
 
 int ImageClassification::run(Group& group, const cli::Arguments& arguments, TrainerOptions options) {
@@ -156,10 +157,11 @@ int ImageClassification::run(Group& group, const cli::Arguments& arguments, Trai
 
 int ImageClassification::fit(Group& group, const cli::Arguments& arguments, std::optional<ImageWeights> weights,
                              TrainerOptions options) {
-  const ImageSetup setup = weights ? weights->setup(arguments, true) : setup_from_options(arguments);
-  const auto& [model, images] = setup;
+  ImageSetup setup = weights ? weights->setup(arguments, true) : setup_from_options(arguments);
+  auto& [model, images] = setup;
+  options.settings = {{"model", model}};  // the name of a run under plain srun has it
   const double dropout = dropout_of(arguments), smoothing = smoothing_of(arguments);
-  const ImageData data = open_images(arguments.text("data"), images);
+  const ImageData data = open_earlier_images(arguments.text("data"), images, data_of_run(options));
   if (group.rank() == 0) report_data(data);
   torch::manual_seed(options.seed);
   const auto network =

@@ -1,5 +1,6 @@
 #include "image_test_set.h"
 
+#include "earlier_data.h"
 #include "gputrain/core/text.h"
 #include "gputrain/data/test_images.h"
 
@@ -21,7 +22,7 @@ std::optional<ImageData> hold_out_again(const Path& path, ImageOptions images, c
   restore("file-column", images.file_column);
   restore("label-column", images.label_column);
   try {
-    ImageData data = open_images(path, images);
+    ImageData data = open_earlier_images(path, images, {split.training_data});
     if (data.split == "hold-out" && data.train->fingerprint() == split.training_data) return data;
   } catch (const InputError&) {
     return std::nullopt;  // a test set need not be fit to train on, and any other fault shows when it is opened as one

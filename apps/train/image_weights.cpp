@@ -226,9 +226,10 @@ Description describe_classifier(const cli::Arguments& arguments, const ImageSetu
   split.seed = setup.images.seed;
   split.thumbnails = thumbnails_of(*data.validation);
   // With a hold-out, --val-data can only be "none", so no path is among these.
-  for (const char* name : {"val-data", "layout", "file-column", "label-column"}) {
+  for (const char* name : {"val-data", "file-column", "label-column"}) {
     if (arguments.has(name)) split.reading[name] = arguments.text(name);
   }
+  if (!setup.images.layout.empty()) split.reading["layout"] = setup.images.layout;
   return description;
 }
 

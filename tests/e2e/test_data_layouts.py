@@ -161,23 +161,35 @@ def test_val_data_none_holds_out_in_place_of_the_own_split():
 
 
 @pytest.mark.parametrize(
-    ("pattern", "layout", "train", "validation"),
+    ("pattern", "layouts", "train", "validation"),
     [
-        ("{b,A,ab,a-b,10,9}/{0,1,x/2}.png", "", "16 images, 269e1df334c524382aa8", "2 images, e0d73e45c380010823d9"),
-        (
-            "w/{Train,valid,test}/{cat,dog}/{0,1}.png",
-            "",
-            "4 images, 2fb124ecf41bfc76c892",
-            "4 images, 2fb124ecf41bfc76",
-        ),
-        ("{train/cat,train/dog,test}/{0,1,2}.png", "", "5 images, 94fa64a4488550e12bd4", "1 images, 79b77ec6bc7a2a92"),
-        ("{cat,dog}/{2019,2020}/{0,1}.png", "CLASS", "7 images, 247d4c1cd2aca6814138", "1 images, 864c3805e3908f22"),
+        ("{b,A,ab,a-b,10,9}/{0,1,x/2}.png", [""], "16 images, 269e1df334c52438", "2 images, e0d73e45c3800108"),
+        ("w/{Train,valid,test}/{cat,dog}/{0,1}.png", [""], "4 images, 2fb124ecf41bfc76", "4 images, 2fb124ecf41bfc76"),
+        ("{train/cat,train/dog,test}/{0,1,2}.png", [""], "5 images, 94fa64a4488550e1", "1 images, 79b77ec6bc7a2a92"),
+        ("{cat,dog}/{2019,2020}/{0,1}.png", ["CLASS"], "7 images, 247d4c1cd2aca681", "1 images, 864c3805e3908f22"),
+        ("{train,test_set}/{cat,dog}/{0,1,2}.png", [], "5 images, 94fa64a4488550e1", "1 images, 79b77ec6bc7a2a92"),
+        ("{cat,cat ,dog}/{0.png,1.png,2,@eaDir/3.png}", [], "8 images, 9b5816582a299966", "1 images, 6c38a07a005d81c9"),
     ],
 )
-def test_the_fingerprints_of_released_runs_stay(pattern, layout, train, validation):
+def test_the_fingerprints_of_released_runs_stay(pattern, layouts, train, validation):
+    """gputrain 0.1.0 gave these values."""
     files(f"d/{pattern}", text=(ROOT / "tests/fixtures/formats/table/images/1.png").read_bytes())
-    facts = opened("d", size=2, layout=layout).facts
-    assert facts["train"]["fingerprint"].startswith(train) and facts["validation"]["fingerprint"].startswith(validation)
+    for layout in ["0.1.0", *layouts]:
+        facts = opened("d", size=2, layout=layout).facts
+        assert facts["train"]["fingerprint"].startswith(train)
+        assert facts["validation"]["fingerprint"].startswith(validation)
+
+
+@pytest.mark.parametrize("folders", [("2019", "2020"), ("a", "@eaDir")], ids=["now refused", "now other images"])
+def test_a_run_of_the_first_release_resumes_with_the_images_that_it_had(folders):
+    for name in ("cat", "dog"):
+        class_folders(f"d/{name}", folders, count=3)
+    line = ["gputrain-train", "--model", "mlp", "--data", "d", "--image-size", 4, "--batch-size", 2, "--max-steps"]
+    run(*line, 4, "--layout", "0.1.0", "--run-dir", "whole")
+    run(*line, 2, "--layout", "0.1.0", "--run-dir", "run")
+    for more in (["--check"], []):
+        assert "keeps the images and classes" in run(*line, 4, "--run-dir", "run", *more).stderr
+    assert Path("run/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
 
 
 def test_runs_and_check_say_what_was_understood_and_refuse_alike():

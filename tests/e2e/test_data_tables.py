@@ -90,7 +90,7 @@ def test_a_slip_among_the_labels_gets_a_warning():
     files("d/{1,2,3,4}.jpg")
     for labels, words in (
         ("a_b|c|A b.|c", "'A b.' and 'a_b' differ only"),
-        ("0|1.00E+01|2|ca. 2", "a class for ca. 2"),
+        ("0E+00|1.00E+01|2|ca. 2", "a class for ca. 2"),
     ):
         files("d/t.csv", text="file,label\n" + "".join(f"{i + 1}.jpg,{x}\n" for i, x in enumerate(labels.split("|"))))
         assert words in understood("d", *ALL).said
@@ -161,7 +161,8 @@ VAL = [f"ILSVRC2012_val_0000000{number}" for number in (1, 2, 3)]
     "tables",
     [
         {
-            "LOC_val_solution.csv": "ImageId,PredictionString\n{2},n03 1 2 3 4 \n{0},n03 1 1 5 5 n03 2 2 4 4\n{1},n01 0 0 9 9\n"
+            "LOC_val_solution.csv": "ImageId,PredictionString\n{2},n03 1 2 3 4 \n{0},n03 1 1 5 5 n03 2 2 4 4\n"
+            "{1},n01 0 0 9 9\n"
         },
         {"val.txt": "{0}.JPEG 2\n{1}.JPEG 0\n{2}.JPEG 2\n"},
         {"imagenet_2012_validation_synset_labels.txt": "n03\nn01\nn03\n"},
@@ -187,3 +188,11 @@ def test_numbers_are_not_guessed_to_be_in_the_order_of_the_folders():
     data = understood("d")
     assert data.split == "hold-out" and "meta.mat" in data.said
     assert "map_clsloc.txt" in refused("d", "--val-labels", truth)
+
+
+def test_a_given_list_of_wordnet_ids_may_have_any_name_but_no_empty_lines():
+    files("d/train/{n01,n02}/{a,b}.JPEG", *(f"d/val/{name}.JPEG" for name in VAL))
+    files("ids.txt", text="n02\r\nn01\r\nn02\r\n\r\n")
+    assert understood("d", "--val-labels", "ids.txt").validation == [1, 2]
+    files("ids.txt", text="\nn02\nn01\nn02\n")
+    assert "has empty lines" in refused("d", "--val-labels", "ids.txt")

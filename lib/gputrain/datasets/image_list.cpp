@@ -19,7 +19,12 @@ constexpr std::size_t kDeepest = 32;
 
 using Ancestors = std::vector<std::pair<dev_t, ino_t>>;
 
-void walk(const Path& folder, const std::string& prefix, Ancestors ancestors, std::int64_t& litter,
+bool was_junk_in_first_release(std::string_view name) {
+  return name.starts_with('.') || name == "__MACOSX" || name == "lost+found";
+}
+
+void walk(const Path& folder, const std::string& prefix, Ancestors ancestors,
+          const std::function<bool(std::string_view)>& passes_over,
           const std::function<void(const std::string&)>& visit) {
   struct stat facts{};
   if (::stat(folder.c_str(), &facts) != 0) throw core::system_error("read " + folder.string());
@@ -31,10 +36,9 @@ void walk(const Path& folder, const std::string& prefix, Ancestors ancestors, st
   if (error) throw core::system_error("read " + folder.string(), error.value());
   for (const auto& entry : entries) {
     const std::string name = entry.path().filename();
-    if (is_junk_file(name)) {
-      ++litter;
-    } else if (entry.is_directory(error)) {
-      walk(entry.path(), prefix + name + "/", ancestors, litter, visit);
+    if (passes_over(name)) continue;
+    if (entry.is_directory(error)) {
+      walk(entry.path(), prefix + name + "/", ancestors, passes_over, visit);
     } else if (error && !is_image_name(name)) {
       // It may have been a whole class.
       throw InputError(entry.path().string() + " is a link that leads nowhere", "repair or remove it");
@@ -65,7 +69,7 @@ void find_unnamed_images(ImageList& list) {
 
 }  // namespace
 
-ImageList list_files(const Path& path) {
+ImageList list_files(const Path& path, bool as_first_release) {
   const bool is_folder = std::filesystem::is_directory(path);
   ImageList list{.root = is_folder ? path : path.parent_path()};
   const auto add = [&](const std::string& name) {
@@ -81,10 +85,15 @@ ImageList list_files(const Path& path) {
     if (!std::filesystem::exists(path)) throw InputError(path.string() + " does not exist", "check the path");
     add(path.filename());
   } else {
-    walk(path, "", {}, list.litter, add);
+    const auto passes_over = [&](std::string_view name) {
+      const bool is_junk = as_first_release ? was_junk_in_first_release(name) : is_junk_file(name);
+      list.litter += is_junk ? 1 : 0;
+      return is_junk;
+    };
+    walk(path, "", {}, passes_over, add);
   }
   std::ranges::sort(list.others);
-  find_unnamed_images(list);
+  if (!as_first_release) find_unnamed_images(list);
   // A tar file beside images is what they were unpacked from, and a picture beside shards is no data set.
   const auto in_a_folder = [](const ImageFile& image) { return image.name.find('/') != std::string::npos; };
   const bool indexed = std::erase(list.others, kShardIndex) > 0;
@@ -95,6 +104,7 @@ ImageList list_files(const Path& path) {
   } else {
     list.others = core::concatenated(std::move(list.others), std::exchange(list.shards, {}));
   }
+  if (as_first_release) std::erase_if(list.images, [](const ImageFile& image) { return !is_image_name(image.name); });
   std::ranges::stable_sort(list.images, {}, &ImageFile::name);
   return list;
 }

@@ -50,7 +50,8 @@ inline constexpr std::size_t kSignatureBytes = 132;
 bool is_read_format(std::string_view format);
 
 /// `path` is a folder of images or of shards, one shard, or one image. Follows links, but not round in a circle.
-ImageList list_files(const Path& path);
+/// `as_first_release` knows images only by their extensions, and little litter besides hidden files.
+ImageList list_files(const Path& path, bool as_first_release = false);
 /// The same, but throws if there are no images.
 ImageList list_images(const Path& path);
 [[noreturn]] void refuse_without_images(const ImageList& list, const Path& path);

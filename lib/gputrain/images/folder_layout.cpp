@@ -130,9 +130,7 @@ std::optional<InputError> doubt_training_folder(const Level& top, const std::vec
 }  // namespace
 
 FolderLayout find_layout(const datasets::ImageList& list, const Reading& reading) {
-  Members all;
-  for (const datasets::ImageFile& image : list.images) all.push_back({std::ssize(all), image.name});
-  const Level top = unwrapped({by_folder(all)}, reading.known_classes);
+  const Level top = unwrapped({by_folder(members_of(list))}, reading.known_classes);
   const auto is_known = [&](const Level& level) {
     return list.numbered || count_known(level.folders, reading.known_classes) == std::ssize(level.folders);
   };

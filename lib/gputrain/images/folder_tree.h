@@ -17,6 +17,12 @@ struct Member {
 using Members = std::vector<Member>;
 using Folders = std::map<std::string_view, Members>;
 
+inline Members members_of(const datasets::ImageList& list) {
+  Members all;
+  for (const datasets::ImageFile& image : list.images) all.push_back({std::ssize(all), image.name});
+  return all;
+}
+
 /// Images that are in no folder are left out.
 inline Folders by_folder(const Members& members) {
   Folders folders;

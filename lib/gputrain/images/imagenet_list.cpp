@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <fmt/format.h>
 #include <map>
 
@@ -32,13 +33,22 @@ std::map<std::string, std::string> wordnet_ids(const Path& ground_truth, const d
 
 }  // namespace
 
-std::optional<std::vector<Row>> read_imagenet_list(const Path& path, const ImageFinder& finder) {
+std::optional<std::vector<Row>> read_imagenet_list(const Path& path, const ImageFinder& finder, bool is_given) {
   const auto image_name = [](std::int64_t line) { return fmt::format("ILSVRC2012_val_{:08}", line); };
   const std::string stem = path.stem();
-  if (!mentions(stem, {"val"}) || !mentions(stem, {"truth", "label"}) || !finder.knows(image_name(1)))
-    return std::nullopt;
+  const bool is_named_so = mentions(stem, {"val"}) && mentions(stem, {"truth", "label"});
+  if (!(is_given || is_named_so) || !finder.knows(image_name(1))) return std::nullopt;
   std::vector<Row> rows = rows_of_list(path);
-  if (rows.empty() || rows[0].cells.size() != 1) return std::nullopt;
+  // A CSV or TSV table has no spaces either.
+  const auto is_one_word = [](const Row& row) {
+    return row.cells.size() == 1 && row.cells[0].find_first_of(",;|\t") == std::string::npos;
+  };
+  if (rows.empty() || !std::ranges::all_of(rows, is_one_word) || finder.knows(rows.back().cells[0]))
+    return std::nullopt;
+  if (rows.back().line != std::ssize(rows)) {
+    throw InputError(path.string() + " has empty lines, so it is not clear which image each label is for",
+                     "write the label of image 1 in line 1, and so on");
+  }
   const bool is_numbered = whole_number(rows[0].cells[0]).has_value();
   if (is_numbered && !mentions(stem, {"truth"})) {
     throw InputError(path.string() + " holds numbers, and does not say which class each stands for",

@@ -131,7 +131,7 @@ std::optional<LabelTable> open_table(const Path& path, const ImageFinder& finder
   for (const Path& part : core::stays_inside(inside) ? inside : path.filename()) {
     if (const Role role = split_name(part.stem().string()).role; role != Role::none) table.role = role;
   }
-  if (auto rows = read_imagenet_list(path, finder)) {
+  if (auto rows = read_imagenet_list(path, finder, path == reading.labels || path == reading.val_labels)) {
     table.rows = std::move(*rows);
     return table;
   }

@@ -58,6 +58,6 @@ bool is_one_to_one(const std::vector<std::string_view>& first, const std::vector
 
 /// ImageNet's lists of validation labels have no file names, since line 1 is about ILSVRC2012_val_00000001. This gives
 /// them in two columns, with WordNet ids for labels, and nothing for any other file.
-std::optional<std::vector<Row>> read_imagenet_list(const Path& path, const ImageFinder& finder);
+std::optional<std::vector<Row>> read_imagenet_list(const Path& path, const ImageFinder& finder, bool is_given);
 
 }  // namespace gputrain::images

@@ -325,7 +325,12 @@ InputError unknown_class(const std::string& name, const Path& place, const std::
 }
 
 Labelling label_images(const datasets::ImageList& list, const Reading& reading) {
-  return Labeller(list, reading).label();
+  if (reading.layout != kFirstReleaseLayout) return Labeller(list, reading).label();
+  if (list.numbered || !reading.val_data.empty() || !reading.val_labels.empty()) {
+    throw InputError("--layout 0.1.0 is only for class folders, without --val-data or --val-labels",
+                     "leave it out, or give a pattern such as CLASS");
+  }
+  return label_as_first_release(list);
 }
 
 }  // namespace gputrain::images

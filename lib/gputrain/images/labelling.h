@@ -31,6 +31,9 @@ class NoLabels : public InputError {
 /// folders are numbered as torchvision's ImageFolder does.
 Labelling label_images(const datasets::ImageList& list, const Reading& reading);
 
+/// For `kFirstReleaseLayout`.
+Labelling label_as_first_release(const datasets::ImageList& list);
+
 /// The refusal for validation images of a class that the training images lack.
 InputError unknown_class(const std::string& name, const Path& place, const std::vector<std::string>& classes);
 

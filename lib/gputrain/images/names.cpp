@@ -59,6 +59,12 @@ std::string name_key(std::string_view name) {
 
 std::optional<std::int64_t> whole_number(std::string_view text) {
   if (text.empty() || (text[0] != '-' && (text[0] < '0' || text[0] > '9'))) return std::nullopt;
+  // numpy.savetxt writes 1.200000000000000000e+01.
+  if (text.find("e+") != std::string_view::npos || text.find("E+") != std::string_view::npos) {
+    const auto number = core::parse_number(text);
+    if (!number || *number != std::floor(*number) || std::abs(*number) > 1e15) return std::nullopt;
+    return static_cast<std::int64_t>(*number);
+  }
   const std::size_t point = text.find_first_of(".,");
   if (point == std::string_view::npos) return core::parse_integer(text);
   // "1,000" may be a thousand.
@@ -66,11 +72,7 @@ std::optional<std::int64_t> whole_number(std::string_view text) {
   if (fraction.find_first_not_of('0') == std::string_view::npos && (text[point] == '.' || fraction.size() != 3)) {
     return core::parse_integer(text.substr(0, point));
   }
-  // numpy.savetxt writes 1.200000000000000000e+01.
-  const auto number =
-      core::lower_case(text).find("e+") == std::string_view::npos ? std::nullopt : core::parse_number(text);
-  if (!number || *number != std::floor(*number) || std::abs(*number) > 1e15) return std::nullopt;
-  return static_cast<std::int64_t>(*number);
+  return std::nullopt;
 }
 
 std::vector<std::int64_t> match_names(const std::vector<std::string>& names, const std::vector<std::string>& known) {

@@ -75,7 +75,7 @@ Collection open_format(const Path& given, const Reading& reading) {
   if (!names_files && std::filesystem::exists(path)) {
     if (auto found = read_arrays(path, reading, /*usual_names_only=*/true)) return *found;
   }
-  datasets::ImageList list = datasets::list_files(path);
+  datasets::ImageList list = datasets::list_files(path, reading.layout == kFirstReleaseLayout);
   if (!reading.val_data.empty() && reading.val_data != "none") leave_out(list, reading.val_data);
   // Arrays with other names may be features that were saved beside the images, so they come last.
   const auto other_arrays = [&] {

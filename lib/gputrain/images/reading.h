@@ -8,6 +8,9 @@
 
 namespace gputrain::images {
 
+/// The layout that reads folders by the rules of that release, so that its runs go on with the images that they had.
+inline constexpr const char* kFirstReleaseLayout = "0.1.0";
+
 /// What the user has said about the data. The fields that `ImageOptions` has too mean the same there.
 struct Reading {
   Path val_data;
