@@ -7,6 +7,7 @@
 #include "gputrain/insight/status/run_lookup.h"
 #include "gputrain/insight/status/run_state.h"
 #include "gputrain/insight/wording.h"
+#include "gputrain/launch/sweep/folder.h"
 #include "gputrain/runs/checkpoints.h"
 #include "gputrain/runs/fits.h"
 #include "gputrain/runs/registry.h"
@@ -44,6 +45,7 @@ Json describe_run(const runs::RunDirectory& run, const std::string& name, const 
               {"seconds_left", nullptr}};
   for (const char* key : {"step", "total_steps", "job_id", "host", "checkpoint_time", "mirror"})
     row[key] = recorded.value(key, Json());
+  if (sweep::is_sweep_run(run.path())) row["sweep"] = run.path().parent_path().string();
   std::int64_t saved = 0;
   std::int64_t saved_in_all = 0;
   try {
@@ -86,18 +88,47 @@ std::vector<std::string> cells(const Json& row) {
           insight::printable(row["reason"])};
 }
 
+std::string sweep_heading(const Path& folder, const Json& runs) {
+  std::map<std::string, int> counts;
+  for (const Json& run : runs) {
+    if (run.value("sweep", "") == folder) ++counts[run["state"]];
+  }
+  std::error_code missing;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, missing)) {
+    if (sweep::is_sweep_run(entry.path()) && !std::filesystem::exists(entry.path() / "run.json", missing))
+      ++counts["not started"];
+  }
+  std::vector<std::string> parts;
+  for (const auto& [state, count] : counts) parts.push_back(fmt::format("{} {}", count, state));
+  return fmt::format("sweep {}: {}\n", insight::printable(folder), core::join(parts, ", "));
+}
+
 std::string table_of_runs(const Json& runs, const std::vector<insight::RunState>& states, bool all) {
   if (runs.empty()) return "no runs yet; start one with `gputrain run` or `gputrain submit`\n";
   const auto has_ended = [](const insight::RunState& run) { return runs::has_ended(run.state); };
   const std::ptrdiff_t hidden =
       all ? 0 : std::max<std::ptrdiff_t>(std::ranges::count_if(states, has_ended) - kEndedShown, 0);
-  std::vector<std::vector<std::string>> rows = {{"RUN", "STATE", "JOB", "STEP", "LEFT", "CHECKPOINT", "MIRROR", "WHY"}};
+  // The runs that belong to no sweep come first, and then each sweep's under its heading.
+  std::vector<Path> sweeps = {""};
+  std::map<Path, std::vector<std::vector<std::string>>> groups;
   std::ptrdiff_t ended = 0;
   for (std::size_t i = 0; i < runs.size(); ++i) {
-    if (!has_ended(states[i]) || ++ended > hidden) rows.push_back(cells(runs[i]));
+    if (has_ended(states[i]) && ++ended <= hidden) continue;
+    const Path folder = runs[i].value("sweep", "");
+    if (!folder.empty() && !groups.contains(folder)) sweeps.push_back(folder);
+    auto& row = groups[folder].emplace_back(cells(runs[i]));
+    if (!folder.empty()) row[0] = "  " + insight::printable(Path(runs[i].value("run_dir", "")).filename());
   }
-  return core::format_table(rows) +
-         (hidden > 0 ? fmt::format("and {} that ended earlier, which --all shows\n", hidden) : "");
+  std::vector<std::vector<std::string>> rows = {{"RUN", "STATE", "JOB", "STEP", "LEFT", "CHECKPOINT", "MIRROR", "WHY"}};
+  for (const Path& folder : sweeps) std::ranges::copy(groups[folder], std::back_inserter(rows));
+  const auto lines = core::split(core::format_table(rows), '\n');
+  auto line = lines.begin();
+  std::string text = *line++ + "\n";
+  for (const Path& folder : sweeps) {
+    if (!folder.empty()) text += sweep_heading(folder, runs);
+    for (std::size_t i = 0; i < groups[folder].size(); ++i) text += *line++ + "\n";
+  }
+  return text + (hidden > 0 ? fmt::format("and {} that ended earlier, which --all shows\n", hidden) : "");
 }
 
 int show_status(cli::Arguments& arguments, const Environment& environment) {

@@ -5,6 +5,7 @@
 #include "gputrain/core/log.h"
 #include "gputrain/core/process.h"
 #include "gputrain/insight/status/run_lookup.h"
+#include "gputrain/launch/sweep/folder.h"
 #include "gputrain/slurm/client.h"
 #include "gputrain/slurm/job.h"
 
@@ -41,6 +42,23 @@ void stop(const runs::RunDirectory& run, bool wait, const Environment& environme
   while (wait && run.is_live()) std::this_thread::sleep_for(std::chrono::milliseconds(100));
 }
 
+void stop_sweep(const Path& folder, bool wait, const Environment& environment) {
+  // First, so that it starts no other run in place of those that stop.
+  try {
+    sweep::request_stop(folder);
+  } catch (const Error& error) {
+    core::log_warning(error.what(), "its runs are stopped all the same, but the sweep may start others");
+  }
+  if (sweep::is_running(folder)) core::log_notice(fmt::format("the sweep in {} starts no more runs", folder.string()));
+  std::vector<runs::RunDirectory> started;
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    if (const runs::RunDirectory run(entry.path()); run.status().exists) started.push_back(run);
+  }
+  for (const runs::RunDirectory& run : started) stop(run, false, environment);
+  while (wait && (sweep::is_running(folder) || std::ranges::any_of(started, &runs::RunDirectory::is_live)))
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+}
+
 }  // namespace
 
 Subcommand stop_command() {
@@ -54,7 +72,12 @@ Subcommand stop_command() {
           [](cli::Arguments& arguments, const Environment& environment) {
             if (arguments.rest().empty())
               throw InputError("no run was named", "write: gputrain stop RUN; `gputrain status` lists your runs");
-            for (const runs::RunDirectory& run : insight::find_runs(arguments.rest(), environment))
+            for (const std::string& name : arguments.rest()) {
+              if (sweep::is_sweep_folder(name)) stop_sweep(name, arguments.flag("wait"), environment);
+            }
+            Command others = arguments.rest();
+            std::erase_if(others, [](const std::string& name) { return sweep::is_sweep_folder(name); });
+            for (const runs::RunDirectory& run : insight::find_runs(others, environment))
               stop(run, arguments.flag("wait"), environment);
             return 0;
           }};

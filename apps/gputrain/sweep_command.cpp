@@ -1,22 +1,26 @@
 #include <fcntl.h>
-#include <list>
+#include <set>
 #include <thread>
+#include <unistd.h>
 
 #include "command.h"
 #include "gputrain/cli/text_file.h"
 #include "gputrain/cluster/cpus.h"
 #include "gputrain/core/installation.h"
 #include "gputrain/core/log.h"
-#include "gputrain/core/signal_queue.h"
-#include "gputrain/core/socket.h"
-#include "gputrain/core/stop_signals.h"
+#include "gputrain/core/system_error.h"
 #include "gputrain/core/text.h"
+#include "gputrain/formats/checksum.h"
+#include "gputrain/insight/sweep_table.h"
 #include "gputrain/launch/command_change.h"
 #include "gputrain/launch/login_node.h"
 #include "gputrain/launch/profile.h"
 #include "gputrain/launch/submit/job_request.h"
+#include "gputrain/launch/submit/program_check.h"
 #include "gputrain/launch/submit/submit.h"
-#include "gputrain/launch/submit/sweep.h"
+#include "gputrain/launch/sweep/local_sweep.h"
+#include "gputrain/launch/sweep/run_command.h"
+#include "gputrain/launch/sweep/search.h"
 #include "gputrain/runs/run_directory.h"
 
 namespace gputrain::app {
@@ -26,10 +30,108 @@ namespace {
 constexpr std::size_t kMaxListMebibytes = 16;
 
 using Runs = std::map<int, launch::BatchScript::Run>;
+using Goal = std::optional<runs::MetricGoal>;
 
-// Each run is a `gputrain run --wait`, so runs and other people's launchers queue for GPUs alike.
-int run_here(const cli::Arguments& arguments, const launch::RunRequest& request, const Runs& runs,
-             const Environment& environment) {
+void check_sweep_options(const cli::Arguments& arguments) {
+  const auto refuse_both = [&](const char* one, const char* other, const char* remedy) {
+    if (arguments.has(one) && arguments.has(other))
+      throw InputError(fmt::format("--{} does not go with --{}", one, other), remedy);
+  };
+  const auto require = [&](const char* option, const char* needed) {
+    if (arguments.has(option) && !arguments.has(needed))
+      throw InputError(fmt::format("--{} needs --{}", option, needed), "add that, or see `gputrain sweep --help`");
+  };
+  if (!arguments.flag("submit") && !arguments.unknown().empty()) arguments.refuse_unknown(arguments.unknown()[0]);
+  refuse_both("csv", "json", "give one of them");
+  refuse_both("detach", "submit", "leave out --detach: the jobs go on without this command");
+  refuse_both("preemptible", "submit", "leave it out: on a cluster, Slurm decides what is preempted");
+  refuse_both("halving", "submit",
+              "leave out one of them; to halve on a cluster, run the sweep in one job, as from `gputrain shell`");
+  require("halving", "metric");
+  require("halving-factor", "halving");
+  require("random-seed", "random");
+}
+
+Goal sweep_goal(const cli::Arguments& arguments, const Path& folder) {
+  if (!arguments.has("metric")) return sweep::read_goal(folder);
+  const runs::MetricGoal goal = runs::parse_goal(arguments.text("metric"), "--metric");
+  if (goal.name == arguments.text("metric")) {
+    core::log_notice(fmt::format("a {} {} counts as better; write --metric {} for the opposite",
+                                 goal.is_max ? "higher" : "lower", goal.name,
+                                 runs::MetricGoal{goal.name, !goal.is_max}.text()));
+  }
+  return goal;
+}
+
+std::vector<sweep::Settings> read_settings(const cli::Arguments& arguments, sweep::Quotes quotes) {
+  std::vector<sweep::Settings> list;
+  if (const std::string file = arguments.text("list"); !file.empty())
+    list = sweep::parse_list(cli::read_text_file(file, kMaxListMebibytes), file, quotes);
+  std::vector<sweep::Axis> axes;
+  for (const std::string& text : arguments.all("set")) axes.push_back(sweep::parse_axis(text, quotes));
+  std::optional<sweep::RandomSearch> random;
+  if (const auto draws = arguments.integer("random", 1, sweep::kMaxRuns))
+    random = {*draws, *arguments.integer("random-seed", 0, INT64_MAX)};
+  return sweep::expand(list, axes, random);
+}
+
+std::vector<sweep::Run> plan_runs(const cli::Arguments& arguments, const launch::RunRequest& request,
+                                  const Path& folder, const Environment& environment) {
+  const auto interface = sweep::inspect_interface(request.program, request.traits, core::with_own_programs(environment));
+  const auto all = read_settings(arguments, interface.uses_hydra ? sweep::Quotes::kept : sweep::Quotes::removed);
+  sweep::check_places(request.program, all, interface);
+  std::vector<sweep::Run> runs;
+  std::set<std::string> names;
+  for (const sweep::Settings& settings : all) {
+    const std::string name = sweep::run_name(settings, interface.needs_plain_directory ? '-' : '=');
+    if (!names.insert(name).second) throw InputError("the sweep has " + name + " twice", "list each setting once");
+    // The checksum leaves the directory out, so that a sweep's folder can be moved.
+    const Command program = sweep::with_settings(request.program, settings, interface);
+    runs.push_back({{folder / name, settings, formats::checksum_of(core::shell_join(program))},
+                    sweep::with_directory(program, folder / name)});
+  }
+  return runs;
+}
+
+Runs unfinished(const std::vector<sweep::Run>& all) {
+  Runs runs;
+  for (int index = 0; index < std::ssize(all); ++index) {
+    if (!all[index].is_done()) runs[index] = {all[index].record.directory, all[index].program};
+  }
+  return runs;
+}
+
+// Here, since a run on this machine has no console, and a refusal must leave all of them as they are.
+void check_runs(const Runs& runs, const launch::RunRequest& request, bool is_local, const Environment& environment) {
+  std::vector<Command> commands;
+  for (const auto& [index, run] : runs) {
+    const runs::RunDirectory directory(run.directory);
+    const auto change = launch::check_command(directory, run.program, request, environment);
+    if (change && is_local) launch::warn_of_change(directory, *change);
+    commands.push_back(run.program);
+  }
+  if (!is_local || !request.container.empty() || commands.empty()) return;
+  core::require_program(request.program[0], core::with_own_programs(environment));
+  if (!request.traits.uses_library || !request.stage.empty()) return;
+  try {
+    launch::check_program(commands, request, {}, environment);
+  } catch (const InputError& error) {
+    throw InputError("no run was started", error.remedy());
+  }
+}
+
+std::optional<sweep::Halving> read_halving(const cli::Arguments& arguments, const launch::RunRequest& request) {
+  const auto first_rung = arguments.integer("halving", 1, INT32_MAX);
+  if (!first_rung) return std::nullopt;
+  if (!request.traits.resumable && !request.traits.may_resume) {
+    throw InputError("--halving pauses runs, but this program cannot resume",
+                     "let it use gputrain.Run, or add --resumable if it saves and resumes by itself");
+  }
+  return sweep::Halving{*first_rung, *arguments.integer("halving-factor", 2, 100)};
+}
+
+sweep::LocalSweep::Options local_options(const cli::Arguments& arguments, const launch::RunRequest& request,
+                                         const Path& folder, const Environment& environment) {
   launch::RunRequest check = request;
   const auto gpus_each = arguments.integer("gpus", 0, 1024);
   if (gpus_each == 0) check.gpus.count = 0;
@@ -45,7 +147,7 @@ int run_here(const cli::Arguments& arguments, const launch::RunRequest& request,
   }
   Command options = launch::given_options(arguments, launch::job_options());
   options = core::concatenated(
-      options, launch::given_options(arguments, {{"ranks", "N"}, {"cpus-per-task", "N"}, {"allow-login-node"}}));
+      options, launch::given_options(arguments, {{"ranks", "N"}, {"cpus-per-task", "N"}, {"allow-login-node"}, {"preemptible"}}));
   options.insert(options.end(), {"--wait", fmt::format("--gpus={}", gpus_each.value_or(visible > 0 ? 1 : 0))});
   if (request.deadline) options.push_back("--deadline=" + core::format_date(*request.deadline));
   if (visible == 0 && !arguments.has("cpus-per-task")) {
@@ -54,51 +156,33 @@ int run_here(const cli::Arguments& arguments, const launch::RunRequest& request,
                     std::max<std::int64_t>(
                         cluster::usable_cpus() / parallel / arguments.integer("ranks", 1, 1024).value_or(1), 1)));
   }
+  return {folder, options, parallel, request.resumes_by_itself};
+}
 
-  auto numbers = core::stop_signal_numbers();
-  numbers.push_back(SIGCHLD);
-  core::SignalQueue signals(numbers);
-  const core::Descriptor nothing(::open("/dev/null", O_RDWR | O_CLOEXEC));
-  std::list<std::pair<const Path, core::Process>> active;
-  bool stopping = false;
-  int result = 0;
-  for (auto next = runs.begin(); !active.empty() || (!stopping && next != runs.end());) {
-    if (!stopping && next != runs.end() && std::ssize(active) < parallel) {
-      const auto& run = next++->second;
-      const auto command =
-          core::concatenated(core::concatenated({core::own_executable(), "run", "--run-dir", run.directory}, options),
-                             core::concatenated({"--"}, run.program));
-      const core::SpawnOptions quiet{
-          .input = nothing.get(), .output = nothing.get(), .errors = nothing.get(), .orphan_signal = SIGTERM};
-      active.emplace_back(std::piecewise_construct, std::tie(run.directory), std::tie(command, environment, quiet));
-      core::log_notice("started " + run.directory.string());
-      continue;
-    }
-    core::wait_readable(signals.fd(), Seconds(1));
-    while (const int signal = signals.next()) {
-      if (signal == SIGCHLD) continue;
-      stopping = true;
-      for (const auto& [directory, process] : active) process.signal(signal);
-    }
-    active.remove_if([&](auto& run) {
-      const auto code = run.second.poll();
-      if (!code) return false;
-      const std::string reason = runs::RunDirectory(run.first).status().reason;
-      core::log_notice(fmt::format("{} {}{}", run.first.string(), *code == 0 ? "finished" : core::describe_exit(*code),
-                                   reason.empty() ? "" : ": " + reason));
-      if (result == 0 || result == kExitStopped) result = *code == 0 ? result : *code;
-      return true;
-    });
-  }
-  return result == 0 && stopping ? kExitStopped : result;
+void detach_sweep(const Path& folder) {
+  const Path file = folder / "sweep.log";
+  const core::Descriptor log(::open(file.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOFOLLOW, 0666));
+  if (!log) throw core::system_error("write " + file.string());
+  core::log_notice(fmt::format("running in the background, with its log in {0}\n  compare: gputrain sweep --table {1}\n"
+                               "  stop:    gputrain stop {1}",
+                               file.string(), core::shell_quote(folder.string())));
+  std::signal(SIGHUP, SIG_IGN);  // a logout may come before the child has left our session
+  if (::daemon(1, 0) != 0) throw core::system_error("detach");
+  for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) ::dup2(log.get(), stream);
 }
 
 int run_on_slurm(const cli::Arguments& arguments, const launch::RunRequest& request, const Path& folder,
-                 const Runs& runs, const Environment& environment) {
+                 const std::vector<sweep::Run>& all, const Environment& environment) {
+  const Runs runs = unfinished(all);
+  if (runs.empty()) return kExitFinished;
   const auto [id, cluster] = launch::queue_job(launch::plan_job(arguments, request, folder, runs, environment),
                                                arguments, request, environment);
-  core::log_notice(fmt::format("queued {} as job array {}; the same command with --table compares them",
-                               core::counted(std::ssize(runs), "run"), id));
+  for (const auto& [index, run] : runs) {
+    const sweep::Record& record = all[index].record;
+    if (sweep::read_record(run.directory).command_checksum != record.command_checksum) sweep::write_record(record);
+  }
+  core::log_notice(fmt::format("queued {} as job array {}; to compare them: gputrain sweep --table {}",
+                               core::counted(std::ssize(runs), "run"), id, core::shell_quote(folder.string())));
   if (!arguments.flag("wait")) return 0;
   const auto all_are = [&](const auto& wanted) {
     return std::ranges::all_of(
@@ -115,56 +199,93 @@ int run_on_slurm(const cli::Arguments& arguments, const launch::RunRequest& requ
   return all_are([](runs::State state) { return state == runs::State::finished; }) ? kExitFinished : kExitFailed;
 }
 
-int sweep(cli::Arguments& arguments, const Environment& environment) {
-  if (!arguments.flag("submit") && !arguments.unknown().empty()) arguments.refuse_unknown(arguments.unknown()[0]);
+int start_runs(const cli::Arguments& arguments, const launch::RunRequest& request, const Path& folder,
+               const std::vector<sweep::Run>& all, const Goal& goal, const Environment& environment) {
+  const bool is_local = !arguments.flag("submit");
+  const Runs left = unfinished(all);
+  const auto halving = read_halving(arguments, request);
+  std::optional<sweep::LocalSweep::Options> options;
+  if (is_local && !left.empty()) options = local_options(arguments, request, folder, environment);
+  check_runs(left, request, is_local, environment);
+  core::make_directories(folder);
+  const auto lock = options ? std::optional(sweep::lock_sweep(folder, all)) : std::nullopt;
+  if (goal && arguments.has("metric")) sweep::write_goal(folder, *goal);
+  for (const sweep::Run& run : all) {
+    if (!left.empty() || sweep::read_record(run.record.directory).settings.empty()) run.prepare();
+  }
+  if (!options) return run_on_slurm(arguments, request, folder, all, environment);
+  if (arguments.flag("detach")) detach_sweep(folder);
+  sweep::LocalSweep local(*options, all, environment);
+  return halving && goal ? local.run_halving(*halving, *goal) : local.run_all();
+}
+
+/// Gives the exit code of the sweep, which was `code` so far.
+int print_table(const cli::Arguments& arguments, const std::vector<sweep::Record>& records, const Goal& goal, int code,
+                const Environment& environment) {
+  slurm::QueueCache queue(environment, false);
+  const insight::SweepTable table(records, goal, arguments.flag("table") ? &queue : nullptr);
+  fmt::print("{}", arguments.flag("json")  ? formats::to_text(table.json()) + "\n"
+                   : arguments.flag("csv") ? table.csv()
+                                           : core::format_table(table.cells()));
+  std::fflush(stdout);
+  const auto missing = table.missing_metric();
+  if (!missing) return code;
+  const bool was_only_queued = arguments.flag("submit") && !arguments.flag("wait") && !arguments.flag("table");
+  const auto has_finished = [](const Json& row) { return row["state"] == "finished"; };
+  if (goal && !was_only_queued && (code == kExitFinished || std::ranges::any_of(table.json(), has_finished)))
+    throw Error(*missing);
+  core::log_warning(missing->what(), missing->remedy());
+  return code;
+}
+
+int compare_folder(const cli::Arguments& arguments, const Environment& environment) {
+  const bool is_named = arguments.rest().size() == 1 && !arguments.has("run-dir");
+  const Path folder = is_named ? arguments.rest()[0] : arguments.text("run-dir");
+  if (folder.empty()) throw InputError("--table needs the sweep's folder", "write: gputrain sweep --table FOLDER");
+  const auto records = sweep::read_records(folder);
+  if (records.empty())
+    throw InputError(folder.string() + " holds no runs of a sweep", "give the --run-dir of the sweep");
+  return print_table(arguments, records, sweep_goal(arguments, folder), kExitFinished, environment);
+}
+
+// Options may follow the folder, although they cannot follow a program.
+cli::Arguments with_folder_last(const cli::Arguments& arguments) {
+  const Command& rest = arguments.rest();
+  Command line = launch::given_options(arguments, arguments.usage().options);
+  line.insert(line.end(), rest.begin() + 1, rest.end());
+  return {arguments.usage(), core::concatenated(line, {"--", rest[0]})};
+}
+
+int run_sweep(cli::Arguments& arguments, const Environment& environment) {
+  const bool needs_only_folder = arguments.flag("table") && !arguments.has("set") && !arguments.has("list");
+  if (needs_only_folder && arguments.rest().size() > 1 && !arguments.has("run-dir"))
+    arguments = with_folder_last(arguments);
+  check_sweep_options(arguments);
+  if (needs_only_folder) return compare_folder(arguments, environment);
+  if (!arguments.has("detach")) arguments.set("detach", "false");  // a profile means it for `gputrain run`
   launch::apply_profiles(arguments, environment);
   const launch::RunRequest request = launch::read_request(arguments, environment);
   if (!request.mirror.empty() || launch::own_run_directory(request.program, request.traits)) {
     throw InputError("the runs of a sweep cannot share one mirror or one run directory",
                      "leave out --mirror, and give --run-dir before the two dashes");
   }
-  const auto settings =
-      launch::expand_sweep(arguments.all("set"),
-                           arguments.has("list") ? cli::read_text_file(arguments.text("list"), kMaxListMebibytes) : "");
   const Path folder = request.run_directory.value_or(runs::RunDirectory::fresh_path(request.runs_folder, "sweep"));
-  Runs unfinished;
-  for (int index = 0; index < std::ssize(settings); ++index) {
-    const runs::RunDirectory run(folder / launch::sweep_run_name(settings[index]));
-    const Command program = launch::with_settings(request.program, settings[index]);
-    const bool is_done =
-        run.status().state == runs::State::finished &&
-        core::try_read_file(run.path() / "sweep.json") == formats::to_text(launch::sweep_record(program)) + "\n";
-    if (!is_done) unfinished[index] = {run.path(), program};
-  }
+  const Goal goal = sweep_goal(arguments, folder);
+  const auto all = plan_runs(arguments, request, folder, environment);
   if (arguments.flag("dry-run")) {
-    if (arguments.flag("submit") && !unfinished.empty())
-      fmt::print("{}",
-                 launch::script_text(launch::plan_job(arguments, request, folder, unfinished, environment), arguments));
-    for (const auto& [index, run] : arguments.flag("submit") ? Runs{} : unfinished)
+    const Runs runs = unfinished(all);
+    if (arguments.flag("submit") && !runs.empty())
+      fmt::print("{}", launch::script_text(launch::plan_job(arguments, request, folder, runs, environment), arguments));
+    for (const auto& [index, run] : arguments.flag("submit") ? Runs{} : runs)
       fmt::print("{}\n", core::shell_join(run.program));
-    return 0;
+    return kExitFinished;
   }
-  int code = 0;
-  if (!arguments.flag("table") && !unfinished.empty()) {
-    if (request.container.empty() && !arguments.flag("submit"))
-      core::require_program(request.program[0], core::with_own_programs(environment));
-    for (const auto& [index, run] : unfinished) {
-      // Here, since a run on this machine has no console, and a refusal must leave all of them as they are.
-      const runs::RunDirectory directory(run.directory);
-      const auto change = launch::check_command(directory, run.program, request, environment);
-      if (change && !arguments.flag("submit")) launch::warn_of_change(directory, *change);
-    }
-    for (const auto& [index, run] : unfinished) {
-      core::make_directories(run.directory);
-      core::replace_file(run.directory / "sweep.json", formats::to_text(launch::sweep_record(run.program)) + "\n",
-                         core::Durability::cached);
-    }
-    code = arguments.flag("submit") ? run_on_slurm(arguments, request, folder, unfinished, environment)
-                                    : run_here(arguments, request, unfinished, environment);
-  }
-  const Json comparison = launch::compare_runs(folder, settings);
-  fmt::print("{}", arguments.flag("json") ? formats::to_text(comparison) + "\n" : launch::comparison_table(comparison));
-  return code;
+  const int code =
+      arguments.flag("table") ? kExitFinished : start_runs(arguments, request, folder, all, goal, environment);
+  std::vector<sweep::Record> records;
+  for (const sweep::Run& run : all)
+    records.emplace_back(sweep::read_record(run.record.directory)).settings = run.record.settings;
+  return print_table(arguments, records, goal, code, environment);
 }
 
 }  // namespace
@@ -178,10 +299,18 @@ Subcommand sweep_command() {
       {{"set", "NAME=A,B", "values to try; each goes where the program has {NAME}, or else is added as --NAME VALUE",
         "", true},
        {"list", "FILE", "one run a line, as in: lr=0.1 seed=2"},
+       {"random", "N", "try N combinations at random; a value may then be uniform:A..B, log:A..B or int:A..B"},
+       {"random-seed", "N", "chooses those combinations", "0"},
+       {"metric", "NAME[:max|:min]", "rank the runs by their best value of this metric"},
+       {"halving", "N", "pause each run when it has logged --metric N times; the better half goes on to 2N, and so on"},
+       {"halving-factor", "N", "one in this many runs goes on, and this many times as far", "2"},
+       {"detach", "", "go on in the background, also after logout"},
+       {"preemptible", "", "let each run give its GPUs back when others wait, as with `gputrain run`"},
        {"parallel", "N", "how many runs at once (default: one for each GPU)"},
        {"submit", "", "queue the runs as a Slurm job array; --gpus and the like are then those of each"},
        {"wait", "", "with --submit, wait for the runs before showing the table"},
-       {"table", "", "only compare the runs as they stand"},
+       {"table", "", "only compare the runs as they stand; this needs no more than the sweep's folder"},
+       {"csv", "", "print the table as CSV"},
        {"allow-login-node", "", "train here even if this looks like a cluster's login node"},
        kJsonOption});
   usage.command = "gputrain sweep";
@@ -192,8 +321,10 @@ Subcommand sweep_command() {
   usage.examples = {
       "gputrain sweep --run-dir runs/lr --set lr=0.01,0.001 --set seed=1,2 -- gputrain-train --model cnn --data "
       "cifar10",
-      "gputrain sweep --run-dir runs/lr --list settings.txt --submit --gpus 1 --time 4h -- python train.py"};
-  return {usage, sweep};
+      "gputrain sweep --run-dir runs/lr --list settings.txt --submit --gpus 1 --time 4h -- python train.py",
+      "gputrain sweep --random 16 --set lr=log:1e-5..1e-2 --metric val/f1:max --halving 2 -- python train.py",
+      "gputrain sweep --table --csv runs/lr"};
+  return {usage, run_sweep};
 }
 
 }  // namespace gputrain::app

@@ -39,6 +39,17 @@ TEST_CASE("a config file's faults name their line") {
     CHECK_THROWS_WITH(cli::parse_config(text, "f"), ContainsSubstring("f, line 2"));
 }
 
+TEST_CASE("a switch may be given true or false, unless other words follow the options") {
+  const Usage usage = {.command = "tool", .options = {{"lr", "X"}, {"quick"}}};
+  CHECK(Arguments(usage, {"--quick", "true", "--lr", "1"}).flag("quick"));
+  CHECK(Arguments(usage, {"--quick", "--lr", "1"}).flag("quick"));
+  CHECK_FALSE(Arguments(usage, {"--quick", "--lr", "1", "--quick", "False"}).flag("quick"));
+  CHECK_FALSE(Arguments(usage, {"--quick=no"}).flag("quick"));
+  CHECK_THROWS_WITH(Arguments(usage, {"--quick=maybe"}), ContainsSubstring("--quick is 'maybe'"));
+  CHECK_THROWS_WITH(Arguments(usage, {"--lr", "--quick", "true"}), ContainsSubstring("--lr needs a value"));
+  CHECK(Arguments(kUsage, {"--quick", "true"}).rest() == Words{"true"});
+}
+
 TEST_CASE("a no-break space in a config file is a space, except inside a value") {
   const auto entries = parse_config("\u00a0\n\u00a0lr\u00a0=\u00a0 3\u00a0# why\nbind =\u00a0'a\u00a0b'\u00a0", "f");
   REQUIRE(entries.size() == 2);

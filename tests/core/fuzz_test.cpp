@@ -9,7 +9,7 @@
 #include "gputrain/formats/json.h"
 #include "gputrain/formats/safetensors.h"
 #include "gputrain/launch/reports.h"
-#include "gputrain/launch/submit/sweep.h"
+#include "gputrain/launch/sweep/search.h"
 #include "gputrain/slurm/job.h"
 
 namespace {
@@ -53,7 +53,11 @@ TEST_CASE("any input gives a parser's result or an InputError") {
       {"-N2 --lr=3 --quick --bind x -- y",
        [](const std::string& text) { cli::Arguments(kUsage, core::split(text, ' ')); }},
       {"\x1eo12 text", [](const std::string& text) { launch::Frame::decode(text); }},
-      {"lr=1,2", [](const std::string& text) { launch::expand_sweep({text}, text); }},
+      {"lr=log:1..2,[3,'4']",
+       [](const std::string& text) {
+         sweep::expand({}, {sweep::parse_axis(text, sweep::Quotes::removed)}, sweep::RandomSearch{2});
+       }},
+      {"a=[1, 2], b='c d' # e", [](const std::string& text) { sweep::parse_list(text, "f", sweep::Quotes::removed); }},
       {"JobId=1 JobName=x\n EndTime=5\n Nodes=n[1-2] Mem=9 GRES=gpu:a:2(IDX:0,1)",
        [](const std::string& text) { slurm::parse_job(text); }}};
   const auto rounds = Environment::current().integer("GPUTRAIN_FUZZ_ROUNDS", 1, INT32_MAX).value_or(500);

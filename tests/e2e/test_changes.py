@@ -152,7 +152,7 @@ def test_an_edited_import_or_hydra_file_draws_a_warning(hydra_python, command):
 
 @pytest.mark.slurm
 def test_the_runs_of_a_sweep_share_one_record_of_their_imports(cluster):
-    write({"train.py": "import model", "model.py": ""})
+    write({"train.py": "import argparse, model", "model.py": ""})
     cluster.shell("gputrain sweep --run-dir sweep --submit --hold --set seed=1,2 -- $PYTHON -m train")
     (record,) = Path("sweep").glob("code-*.json")
     assert "model.py" in record.read_text() and "model.py" not in Path("sweep/seed=1/run.json").read_text()

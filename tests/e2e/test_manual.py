@@ -182,6 +182,16 @@ def test_shared_server(page, lab):
     assert sorted(ranks) == list("01234567")
 
 
+def test_sweeps(page, stack):
+    stack.callback(run, "gputrain", "stop", "--wait", "runs/search", code=None)
+    shell = stack.enter_context(Shell(*BASH))
+    assert re.search(r"(lr=\S+ +finished.*\s+){4}(?s:.*)LOWEST val_loss", page.follow(shell, before="--random"))
+    assert len(Path("lr.csv").read_text().splitlines()) == 5
+    page.follow(shell, before="gputrain status")
+    wait_until(lambda: "paused" in Path("runs/search/sweep.log").read_text())
+    assert re.search(r"sweep \S+/lr: 4 finished(?s:.*)starts no more runs", page.follow(shell))
+
+
 def test_rented_machine(page, dependencies, lab):
     later = date.today() + timedelta(2)
     page.change({**ON_CPUS, **FEW_EPOCHS, **SMALL_MODEL, r"\d{4}-\d\d-\d\d": later, "poweroff": "'touch off'"})

@@ -83,7 +83,7 @@ def test_each_run_and_rank_has_an_id_unless_the_user_decides(network):
     assert shown("a", **NO_SERVER)[0][2] == "offline"
     assert shown("a", **NO_SERVER, WANDB_MODE="online")[0][2] == "online"
     assert shown("a", **NO_SERVER, WANDB_API_KEY=None)[0][2] == "none"
-    run(*network, "gputrain", "sweep", "--run-dir", "sweep", "--set", "lr=1,2", "--", *SHOW, "sh")
+    run(*network, "gputrain", "sweep", "--run-dir", "sweep", "--set", "lr=1,2", "--", *SHOW, "{lr}")
     logs = "".join(log.read_text() for log in Path("sweep").glob("*/logs/run.log"))
     assert len(set(re.findall(r"id=(\w{16}) resume", logs))) == 2
 

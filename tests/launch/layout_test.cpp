@@ -5,7 +5,6 @@
 
 #include "gputrain/core/random.h"
 #include "gputrain/core/text.h"
-#include "gputrain/launch/submit/sweep.h"
 
 namespace gputrain::launch {
 
@@ -36,11 +35,6 @@ TEST_CASE("srun is asked for no more ranks on a node than it has GPUs") {
     }
     REQUIRE((option_in(srun, "--ntasks-per-node") || std::ssize(hosts) == layout.ranks));
   }
-}
-
-TEST_CASE("a sweep's list reads the same with any line ends") {
-  for (const char* list : {"a=1\nb=2\n", "\uFEFFa=1\r\nb=2", "a=1\rb=2\r"})
-    CHECK(expand_sweep({}, list) == std::vector<Settings>{{{"a", "1"}}, {{"b", "2"}}});
 }
 
 }  // namespace gputrain::launch

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <fmt/format.h>
 
+#include "gputrain/cli/switch_value.h"
 #include "gputrain/cli/text_file.h"
 #include "gputrain/core/error.h"
 #include "gputrain/core/text.h"
@@ -61,9 +62,7 @@ std::vector<ConfigEntry> parse_config(std::string_view text, const std::string& 
 std::vector<ConfigEntry> read_config(const Path& path) { return parse_config(read_text_file(path, 1), path.string()); }
 
 bool parse_switch(std::string_view text, const std::string& what) {
-  const std::string word = core::lower_case(text);
-  if (word == "true" || word == "yes" || word == "on" || word == "1") return true;
-  if (word == "false" || word == "no" || word == "off" || word == "0") return false;
+  if (const auto value = switch_value(text)) return *value;
   throw InputError(fmt::format("{} is '{:.80}'", what, text), "write true or false");
 }
 

@@ -5,8 +5,10 @@
 #include <boost/program_options/parsers.hpp>
 #include <boost/program_options/value_semantic.hpp>
 #include <fmt/format.h>
+#include <functional>
 #include <sstream>
 
+#include "gputrain/cli/switch_value.h"
 #include "gputrain/core/error.h"
 #include "gputrain/core/text.h"
 
@@ -15,6 +17,8 @@ namespace gputrain::cli {
 namespace {
 
 namespace po = boost::program_options;
+
+constexpr const char* kSwitchWithValue = "switch with value";
 
 po::options_description describe(const std::vector<Option>& options) {
   constexpr unsigned kWidth = 110;
@@ -39,6 +43,20 @@ std::vector<po::option> program_and_arguments(std::vector<std::string>& words) {
   for (const std::string& word : std::exchange(words, {}))
     rest.emplace_back("", std::vector{word}).position_key = INT_MAX;
   return rest;
+}
+
+// "--recompute false" or "--recompute=false", which is what a sweep writes. Boost refuses a value for a switch, so it
+// is handed one that it does not know.
+std::vector<po::option> switch_with_value(const std::vector<Option>& options, std::vector<std::string>& words) {
+  const std::size_t equals = words[0].find('=');
+  const auto option = std::ranges::find_if(options, [&](const Option& known) {
+    return known.value.empty() && "--" + known.long_name() == words[0].substr(0, equals);
+  });
+  const bool is_separate = equals == std::string::npos;
+  if (option == options.end() || (is_separate && (words.size() < 2 || !switch_value(words[1])))) return {};
+  po::option found(kSwitchWithValue, {option->long_name(), is_separate ? words[1] : words[0].substr(equals + 1)});
+  words.erase(words.begin(), words.begin() + (is_separate ? 2 : 1));
+  return {found};
 }
 
 [[noreturn]] void refuse_empty(const std::string& written) {
@@ -101,10 +119,17 @@ void Arguments::parse(const std::vector<std::string>& line) {
   po::command_line_parser parser(line);
   parser.options(description).style(style).allow_unregistered();
   if (usage_.rest == Usage::Rest::program) parser.extra_style_parser(program_and_arguments);
+  // Where other words may follow the options, the one after a switch is among those.
+  if (usage_.rest == Usage::Rest::nothing) parser.extra_style_parser(std::bind_front(switch_with_value, usage_.options));
   bool may_take_value = false;
   for (const po::option& found : parser.run().options) {
     if (found.position_key >= 0) {
       rest_.push_back(found.value[0]);
+      continue;
+    }
+    if (found.string_key == kSwitchWithValue) {
+      parse_switch(found.value[1], "--" + found.value[0]);
+      take(found.value[0], {found.value[1]}, false);
       continue;
     }
     const std::string& word = found.original_tokens.empty() ? found.string_key : found.original_tokens[0];

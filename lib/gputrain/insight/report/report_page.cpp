@@ -39,7 +39,7 @@ Json page_data(const std::string& name, const runs::RunDirectory& run, const His
   return data;
 }
 
-std::string render_page(const Json& runs) {
+std::string render_page(const Json& runs, const Json& sweeps) {
   const Path folder = core::shared_files() / "report";
   const Path plotly = core::shared_files() / "plotly.min.js";
   if (!std::filesystem::exists(plotly)) {
@@ -49,10 +49,13 @@ std::string render_page(const Json& runs) {
         Error::Kind::permanent);
   }
   // Inside a script element only "<" can end the text, and in JSON it occurs only in strings.
-  const std::string scripts =
-      fmt::format("<script id=\"runs\" type=\"application/json\">{}</script>\n<script>{}</script>\n<script>{}</script>",
-                  core::replace_all(formats::to_text(runs), "<", "\\u003c"), core::read_file(plotly),
-                  core::read_file(folder / "report.js"));
+  const auto data = [](const char* id, const Json& value) {
+    return fmt::format("<script id=\"{}\" type=\"application/json\">{}</script>\n", id,
+                       core::replace_all(formats::to_text(value), "<", "\\u003c"));
+  };
+  const std::string scripts = fmt::format("{}{}<script>{}</script>\n<script>{}</script>", data("runs", runs),
+                                          data("sweeps", sweeps), core::read_file(plotly),
+                                          core::read_file(folder / "report.js"));
   return core::replace_all(core::read_file(folder / "report.html"), "<!-- scripts -->", scripts);
 }
 

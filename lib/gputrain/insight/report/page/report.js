@@ -2,6 +2,7 @@
 "use strict";
 
 const runs = JSON.parse(document.getElementById("runs").textContent);
+const sweeps = JSON.parse(document.getElementById("sweeps").textContent);
 const fits = runs.flatMap((run) => run.fits);
 const COLOURS = ["#2a6fdb", "#e0701a", "#1d9a6c", "#b03fb5", "#c9334b", "#0e98a8", "#8a6d1d", "#596175"];
 const DASHES = ["solid", "dash", "dot", "dashdot"];
@@ -55,6 +56,14 @@ function addComparison(title, compared, linesOf, keep = () => true) {
     add(row, "th", name);
     for (const value of values) add(row, "td", value);
   }
+}
+
+function addSweep({ name, table: rows }) {
+  const table = add(addSection(`Sweep ${name}`, true), "table");
+  rows.forEach((cells, index) => {
+    const row = add(table, "tr");
+    for (const text of cells) add(row, index === 0 ? "th" : "td", text);
+  });
 }
 
 const plots = [];
@@ -181,6 +190,7 @@ function addAttempts() {
 }
 
 document.title = document.querySelector("h1").textContent = runs.length > 1 ? `${runs.length} runs compared` : runs[0].name;
+sweeps.forEach(addSweep);
 addComparison("Summary", runs, (run) => run.summary);
 addCharts();
 for (const run of runs) for (const evaluation of run.evaluations) addEvaluation(run, evaluation);
