@@ -20,6 +20,8 @@ PEER = Path(__file__).with_name("peft_peer.py")
 PEERS = {"eager": [], "compiled": ["--compile"]}
 # The first lines hold the compilation, for two shapes, and the growth of the heap.
 WARM_UP_LINES = 2
+# These have a few more tokens than one of our rows. It is also the default batch of Hugging Face's Trainer.
+CHATS_OF_ROW = 8
 
 
 @dataclasses.dataclass
@@ -27,21 +29,19 @@ class Tuning:
     sides: Sides
     model: Path
     length: int
-    rows: int  # of a rank, in a step
+    text_rows: int  # of a rank, in a step
+    chat_rows: int
     log_every: int
-
-    def chats_a_step(self):
-        """About as many tokens as our rows hold. On a CPU that is 8, the default of Hugging Face's Trainer."""
-        return 8 * self.rows
 
     def command(self, side, data, lines):
         common = ["--model", self.model, "--data", data, "--precision", self.sides.precision]
         common += ["--max-steps", lines * self.log_every, "--log-every", self.log_every]
         Path("peer.jsonl").unlink(missing_ok=True)
+        rows = self.chat_rows if data == "chats.tokens" else self.text_rows
         if side in PEERS:
-            examples = self.chats_a_step() if data == "chats.tokens" else self.rows
+            examples = rows * CHATS_OF_ROW if data == "chats.tokens" else rows
             return self.sides.launcher(sys.executable, PEER, *common, "--examples", examples, *PEERS[side])
-        shape = ["--seq-len", self.length, "--batch-size", self.rows * self.sides.ranks, "--no-eval"]
+        shape = ["--seq-len", self.length, "--batch-size", rows * self.sides.ranks, "--no-eval"]
         return self.sides.launcher("gputrain-finetune", *common, *shape)
 
     def lines(self, side, data, count):
@@ -93,16 +93,16 @@ def write_chats(path, count, length):
 
 def set_up(sides, is_rehearsal):
     if is_rehearsal:
-        tuning = Tuning(sides, Path(write_random_model("model", TINY)).resolve(), 64, 1, 1)
+        tuning = Tuning(sides, Path(write_random_model("model", TINY)).resolve(), 64, 1, 1, 1)
     elif sides.gpus:  # the bundle has no network
-        tuning = Tuning(sides, Path(write_random_model("model", SMOLLM2_CONFIG)).resolve(), 512, 32, 5)
+        tuning = Tuning(sides, Path(write_random_model("model", SMOLLM2_CONFIG)).resolve(), 512, 32, 32, 5)
     else:
         fetched = json.loads(run("gputrain", "fetch", "--json", SMOLLM2, timeout=1800).stdout)
-        tuning = Tuning(sides, Path(fetched[0]["path"]), 512, 1, 1)
+        tuning = Tuning(sides, Path(fetched[0]["path"]), 512, 4, 1, 1)
     # Twice what is needed, so that no epoch ends.
     steps = 2 * (WARM_UP_LINES + sides.repeats) * tuning.log_every * sides.ranks
-    write_full_rows("text.tokens", steps * tuning.rows, tuning.length)
-    write_chats("chats.tokens", steps * tuning.chats_a_step(), tuning.length)
+    write_full_rows("text.tokens", steps * tuning.text_rows, tuning.length)
+    write_chats("chats.tokens", steps * tuning.chat_rows * CHATS_OF_ROW, tuning.length)
     return tuning
 
 

@@ -149,3 +149,11 @@ def test_the_check_says_from_the_config_alone_what_would_fit():
     assert re.search("this run needs about .* and this machine's", answer.stderr)
     options = re.search(r"on cards of 24 GB: add (.*) \(", answer.stderr)[1].split()
     assert json.loads(run(*check, *options).stdout)["gpu_bytes"] <= 24e9 < estimate["gpu_bytes"]
+
+
+def test_plan_gives_the_estimate_and_report_the_tokens():
+    answer = run("gputrain", "plan", "--gpus", 0, "--ranks", 2, "--trial-time", "1s", "--", *TRAIN, "--epochs", 30)
+    assert "on each GPU, with 2 GPUs" in answer.stderr and "total time" in answer.stdout
+    on_ranks(1, "run", *TRAIN, "--max-steps", 3)
+    run("gputrain", "report", "run", "--html", "report.html")
+    assert "tokens_per_second" in Path("report.html").read_text()

@@ -37,7 +37,7 @@ MODELS = {
     "mistral": {**TINY, "model_type": "mistral", "head_dim": 16, "sliding_window": 11, "rms_norm_eps": 1e-2},
     "qwen2": {**QWEN2, **SLIDING, "max_window_layers": 1, "rope_scaling": YARN},
     "qwen2-no-window": {**QWEN2, "sliding_window": 6, "max_window_layers": 0, "tie_word_embeddings": True},
-    "qwen3": {**QWEN3, **SLIDING, "layer_types": ["sliding_attention", "full_attention"]},
+    "qwen3": {**QWEN3, **SLIDING, "sliding_window": 100, "layer_types": ["sliding_attention", "full_attention"]},
     "chunks": {**TINY, "vocab_size": 20000, "num_hidden_layers": 1},
 }
 ADAPTERS = {

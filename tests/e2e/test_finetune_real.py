@@ -1,6 +1,7 @@
 """gputrain-finetune on SmolLM2-135M-Instruct and Debian's fortunes."""
 
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -70,8 +71,11 @@ def test_a_requeued_job_has_the_same_bytes_follows_the_peer_and_learns(smollm2, 
     variables = f"GPUTRAIN_CACHE={Path('cache').resolve()}"
     stormy = interrupt_and_finish(cluster, layout, program, ["preemption"], variables)
     assert 0 < attempts(stormy)[1]["from_step"] < count
-    job, calm = cluster.submit(*layout, "--", *program, variables=variables)
-    assert cluster.wait_for_end(job, calm)["state"] == "finished"
+    assert "into tokens" not in (stormy / "logs/run.log").read_text()
+    calm, words = Path("calm"), shlex.join(map(str, [*layout, "--", *program]))
+    answer = cluster.shell(f"{variables} gputrain submit --json --run-dir {calm} {words}")
+    assert "«" in answer.stderr and "with 2 GPUs" in answer.stderr
+    assert cluster.wait_for_end(json.loads(answer.stdout)["job_id"], calm)["state"] == "finished"
     adapter = "adapter/adapter_model.safetensors"
     assert (stormy / adapter).read_bytes() == (calm / adapter).read_bytes()
 

@@ -6,7 +6,7 @@ namespace {
 
 using torch::Tensor;
 
-// On a GPU, a launch for each short example would cost more than the masked work that a shared one adds.
+// A launch for each short example would cost more than the masked work that a shared one adds.
 constexpr std::int64_t kMostTokensUnderOneMask = 1024;
 
 // A token sees as far back as its position and the window allow.
@@ -30,13 +30,13 @@ bool has_flash_attention(torch::Device device, int capability, torch::Dtype dtyp
 
 Attention::Attention(const TokenBatch& batch, std::int64_t window, torch::Dtype dtype, bool flash)
     : offsets_(batch.offsets), longest_(std::ranges::max(batch.lengths)), window_(window < longest_ ? window : 0) {
-  if (flash) return;
-  const std::int64_t most = batch.positions.is_cpu() ? 0 : kMostTokensUnderOneMask;
+  if (batch.positions.is_cpu()) tiles_.emplace(batch.lengths, window_);
+  if (flash || tiles_) return;
   std::int64_t begin = 0;
   for (std::size_t next = 0; next < batch.lengths.size();) {
     const std::size_t first = next;
     std::int64_t length = batch.lengths[next++];
-    while (next < batch.lengths.size() && length + batch.lengths[next] <= most) length += batch.lengths[next++];
+    while (next < batch.lengths.size() && length + batch.lengths[next] <= kMostTokensUnderOneMask) length += batch.lengths[next++];
     if (next > first + 1 || (window_ > 0 && length > window_)) {
       spans_.push_back({1, length, attention_mask(batch.positions.narrow(0, begin, length), window_, dtype)});
     } else if (!spans_.empty() && spans_.back().length == length && !spans_.back().mask.defined()) {
@@ -49,6 +49,7 @@ Attention::Attention(const TokenBatch& batch, std::int64_t window, torch::Dtype 
 }
 
 Tensor Attention::operator()(const Tensor& queries, const Tensor& keys, const Tensor& values) const {
+  if (tiles_) return (*tiles_)(queries, keys, values).flatten(1);
   if (spans_.empty()) {
     const std::int64_t bound = std::max<std::int64_t>(longest_, 2);  // 1 would choose the path for generation
     const auto before = window_ > 0 ? std::optional(window_ - 1) : std::nullopt;
@@ -62,9 +63,9 @@ Tensor Attention::operator()(const Tensor& queries, const Tensor& keys, const Te
   sizes.reserve(spans_.size());
   for (const Span& span : spans_) sizes.push_back(span.count * span.length);
   const auto pieces_of = [&](Tensor heads) {
-    // On a GPU, the kernel that takes a mask wants as many heads of keys as of queries.
+    // The kernel that takes a mask wants as many heads of keys as of queries.
     const std::int64_t group = queries.size(1) / heads.size(1);
-    if (!heads.is_cpu() && group > 1) heads = heads.unsqueeze(2).expand({-1, -1, group, -1}).flatten(1, 2);
+    if (group > 1) heads = heads.unsqueeze(2).expand({-1, -1, group, -1}).flatten(1, 2);
     return sizes.size() == 1 ? std::vector{heads} : heads.split_with_sizes(sizes);
   };
   const auto q = pieces_of(queries), k = pieces_of(keys), v = pieces_of(values);
@@ -77,8 +78,7 @@ Tensor Attention::operator()(const Tensor& queries, const Tensor& keys, const Te
     const bool is_masked = span.mask.defined();
     const Tensor output = at::scaled_dot_product_attention(
         by_head(q[index]), by_head(k[index]), by_head(v[index]), is_masked ? std::optional(span.mask) : std::nullopt,
-        /*dropout_p=*/0.0, /*is_causal=*/!is_masked, /*scale=*/std::nullopt,
-        /*enable_gqa=*/k[index].size(1) != queries.size(1));
+        /*dropout_p=*/0.0, /*is_causal=*/!is_masked);
     outputs.push_back(output.transpose(1, 2).reshape({sizes[index], -1}));
   }
   return outputs.size() == 1 ? outputs[0] : torch::cat(outputs);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "gputrain/language/tiled_attention.h"
 #include "gputrain/language/token_batch.h"
 
 namespace gputrain::language {
@@ -25,7 +26,9 @@ class Attention {
   torch::Tensor offsets_;
   std::int64_t longest_;
   std::int64_t window_;
-  /// Empty with flash attention.
+  /// On the CPU.
+  std::optional<TiledAttention> tiles_;
+  /// On a GPU without flash attention.
   std::vector<Span> spans_;
 };
 

@@ -27,12 +27,13 @@ struct HeadLoss : torch::autograd::Function<HeadLoss> {
     for (std::int64_t chunk = 0; chunk < chunks; ++chunk) {
       const auto [begin, count] = core::share_of(rows, chunk, chunks);
       const Tensor part = hidden.narrow(0, begin, count), wanted = targets.narrow(0, begin, count).unsqueeze(1);
-      Tensor values = part.mm(weight.t()).log_softmax(1, torch::kFloat32);
-      const Tensor picked = values.gather(1, wanted);
+      Tensor values = part.mm(weight.t());
+      const Tensor logarithms = values.log_softmax(1, torch::kFloat32);
+      const Tensor picked = logarithms.gather(1, wanted);
       sum.sub_(picked.sum());
       if (!with_gradients) continue;
       // The logits' gradient is their softmax, less 1 at the target.
-      values = values.exp_().scatter_(1, wanted, picked.expm1()).to(hidden.scalar_type());
+      at::exp_out(values, logarithms).scatter_(1, wanted, picked.expm1().to(values.scalar_type()));
       to_hidden.narrow(0, begin, count).copy_(values.mm(weight));
       if (!to_weight.defined()) continue;
       part.scalar_type() == torch::kFloat32 ? to_weight.addmm_(values.t(), part) : to_weight.add_(values.t().mm(part));
