@@ -155,5 +155,5 @@ def test_plan_gives_the_estimate_and_report_the_tokens():
     answer = run("gputrain", "plan", "--gpus", 0, "--ranks", 2, "--trial-time", "1s", "--", *TRAIN, "--epochs", 30)
     assert "on each GPU, with 2 GPUs" in answer.stderr and "total time" in answer.stdout
     on_ranks(1, "run", *TRAIN, "--max-steps", 3)
-    run("gputrain", "report", "run", "--html", "report.html")
+    run("gputrain", "report", "run")
     assert "tokens_per_second" in Path("report.html").read_text()

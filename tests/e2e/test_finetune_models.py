@@ -115,6 +115,7 @@ def refusal(*options):
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"hidden_size": "32"}, "hidden_size"),
         ({"vocab_size": None}, "has no vocab_size"),
+        ({"rms_norm_eps": None}, "has no rms_norm_eps"),
         ({"num_hidden_layers": 3}, "lacks model.layers.2."),
         ({"num_hidden_layers": 1}, "has model.layers.1."),
         ({"intermediate_size": 50}, "where [32, 50] is needed"),

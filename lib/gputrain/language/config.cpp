@@ -127,7 +127,7 @@ DecoderConfig read_decoder_config(const Path& folder) {
     config.pad_token = (file.integer("pad_token_id", -config.vocabulary, config.vocabulary - 1) + config.vocabulary) %
                        config.vocabulary;
   }
-  config.norm_eps = file.positive("rms_norm_eps", 1e-6);
+  config.norm_eps = file.json().contains("rms_norm_eps") ? file.positive("rms_norm_eps") : 1e-6;
   config.tied_embeddings = file.flag("tie_word_embeddings");
   config.output_bias = (type == "llama" || type == "qwen3") && file.flag("attention_bias");
   config.qkv_bias = config.output_bias || type == "qwen2";
