@@ -44,11 +44,11 @@ TEST_CASE("a run that gave its GPUs back queues again, unless it has finished or
     ending.cause = StopCause::others_turn;
     return decide_next_step(ending, 1, 0).next;
   };
-  CHECK(next({.outcome = {.code = kExitStopped}, .attempts_without_progress = 9}) == Next::queue_again);
-  CHECK(next({.outcome = {.code = kExitFailed}}) == Next::queue_again);
-  CHECK(next({.outcome = {.code = kExitFinished}}) == Next::nothing);
-  CHECK(next({.outcome = {.code = kExitStopped}, .signal = SIGTERM}) == Next::nothing);
-  CHECK(next({.outcome = {.code = kExitFailed}, .permanent = true}) == Next::nothing);
+  CHECK(next({.outcome = {.code = gputrain::kExitStopped}, .attempts_without_progress = 9}) == Next::queue_again);
+  CHECK(next({.outcome = {.code = gputrain::kExitFailed}}) == Next::queue_again);
+  CHECK(next({.outcome = {.code = gputrain::kExitFinished}}) == Next::nothing);
+  CHECK(next({.outcome = {.code = gputrain::kExitStopped}, .signal = SIGTERM}) == Next::nothing);
+  CHECK(next({.outcome = {.code = gputrain::kExitFailed}, .permanent = true}) == Next::nothing);
 }
 
 TEST_CASE("a program that may still be starting is requeued after preemption alone") {
