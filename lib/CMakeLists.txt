@@ -53,7 +53,8 @@ endfunction()
 gputrain_library(gputrain_private language ${parts})
 gputrain_library(gputrain ${parts})
 add_library(gputrain::gputrain ALIAS gputrain)
-set_target_properties(gputrain PROPERTIES SOVERSION 0 LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+# Raise the number in a release that changes the layout of a public struct or class.
+set_target_properties(gputrain PROPERTIES SOVERSION 1 LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_link_options(gputrain PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
 if(GPUTRAIN_WITH_MPI)

@@ -126,7 +126,7 @@ def test_the_manuals_program_builds_against_the_module_with_the_systems_compiler
 
 def test_the_library_exports_its_public_interface_alone(prefix):
     need(shutil.which("nm"), "binutils")
-    listed = run("nm", "--dynamic", "--defined-only", "--demangle", "--just-symbols", prefix / "lib/libgputrain.so.0")
+    listed = run("nm", "--dynamic", "--defined-only", "--demangle", "--just-symbols", prefix / "lib/libgputrain.so.1")
     names = [re.sub(r".* (for|to) ", "", name) for name in listed.stdout.splitlines()]
     headers = "".join(file.read_text() for file in (prefix / "include").rglob("*.h"))
     exported = {re.match(r"gputrain::(\w+)|", name)[1] for name in names}
