@@ -27,7 +27,7 @@ def figures(run_dir):
 @pytest.mark.parametrize("device", ["cpu", "simulated"])
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_an_example_that_is_requeued_ends_with_the_bytes_of_one_that_is_not(cluster, example, device):
-    program = [shutil.copy(BUILD / f"bin/example-{example}", Path.cwd()), *EXAMPLES[example][device]]
+    program = [shutil.copy(BUILD / f"bin/example-{example}", cluster.prefix / "bin"), *EXAMPLES[example][device]]
     variables, layout = "OMP_NUM_THREADS=1", ["--ranks-per-node", 2]
     if device == "simulated":
         variables += f" GPUTRAIN_ACCELERATOR={shutil.copy(SIMULATOR, Path.cwd())}"

@@ -85,6 +85,7 @@ def check_own_values(run_dir):
     for line in lines:
         assert line["again"] == pytest.approx(line["loss"], rel=1e-5)
         assert line["index"] == 19.5 and line["last_step"] == line["step"] - 2
+        assert line["validated"] == line.get("val_loss", line.get("val_mae"))
         assert line["tokens_per_second"] == pytest.approx(3 * line["samples_per_second"])
 
 
@@ -101,6 +102,19 @@ def test_own_values_are_added_up_in_a_graph(gpu):
     result = gpu.run(2, "run", "test-fits", "--logs", "again", "--graph", "--deterministic")
     assert "replayed from a graph" in result.stderr
     check_own_values("run")
+
+
+@pytest.mark.parametrize(
+    "mistake, code, words",
+    [
+        ("backward", 0, "the loss function calls `backward`"),
+        ("late-log", 0, "'test' is logged outside `fit`"),
+        ("metric", 1, "use the names that set_metrics gives"),
+    ],
+)
+def test_a_mistake_in_the_program_is_named(mistake, code, words):
+    assert fit("run", "--mistake", mistake, code=code).stderr.count(words) == 1
+    assert metrics("run")[0]["val_mae"] > 0
 
 
 def test_validation_can_take_derivatives():

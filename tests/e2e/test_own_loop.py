@@ -134,6 +134,58 @@ def test_without_the_launcher_a_loop_that_is_left_unfinished_is_not_called_finis
     assert "has not called Run::finish" in result.stderr and status("run")["state"] == "stopped"
 
 
+def test_under_the_launcher_it_is_not_either():
+    run(*launch(1, "run", "leave=3", "mistake=no finish", options=["--on-finish", "touch done"]), code=75)
+    assert status("run").items() >= {"state": "stopped", "step": 2}.items() and not Path("done").exists()
+
+
+def test_a_run_follows_the_options_of_a_command_line():
+    loop = ["test-fits", "--plan", "loop", "--run-dir", "run", "--checkpoint-every", 4, "--keep-checkpoints", 2]
+    assert "warning" not in run(*loop).stderr
+    assert sorted(path.name for path in Path("run/checkpoints").glob("step-*")) == ["step-00000016", "step-00000020"]
+    changed = [*loop, "--max-steps", 24, "--batch-size", 4, "--logs", "other"]
+    refused = run(*changed, code=2).stderr
+    assert 'batch-size was "8" and is now "4"' in refused and 'logs was "" and is now "other"' in refused
+    assert "resuming at step 20 of 24" in run(*changed, "--accept-change", "batch-size,logs").stderr
+
+
+@pytest.mark.parametrize(
+    "plan, mistake, code, words",
+    [
+        ("loop", "no-optimizer", 0, "0.bias is being trained, but by no optimizer that Run was given"),
+        ("loop", "no-model", 0, "a model that Run was not given is being trained"),
+        ("fit-then-loop", "no-name", 2, "give that a fit_name"),
+        ("loop-then-fit", "none", 2, "make the fit before the Run"),
+    ],
+)
+def test_training_that_would_not_be_saved_is_named(plan, mistake, code, words):
+    assert (
+        run("test-fits", "--plan", plan, "--mistake", mistake, "--run-dir", "run", code=code).stderr.count(words) == 1
+    )
+
+
+def test_a_run_can_follow_a_named_fit():
+    def both(run_dir, *words, code=0, options=ANY_ARGUMENTS):
+        line = ["--plan", "fit-then-loop", "--max-steps", 100, "--eval-every", 100, *words]
+        return run(*launch(2, run_dir, *line, options=options, program="test-fits"), code=code)
+
+    both("calm")
+    both("stormy", "--signal-at", 3, code=75)
+    assert status("stormy")["fit"] == "first"
+    both("stormy", "--signal-fit", 2, "--signal-at", 3, code=75)
+    assert "fit" not in status("stormy") and status("stormy")["step"] < 100
+    assert "other arguments" in both("stormy", code=2, options=[]).stderr
+    assert "resuming at step" in both("stormy").stderr and status("stormy")["state"] == "finished"
+    assert Path("stormy/model.safetensors").read_bytes() == Path("calm/model.safetensors").read_bytes()
+    assert largest_difference(weights("calm"), weights("calm/fits/first")) > 0
+
+
+@pytest.mark.long
+def test_a_rank_that_leaves_the_loop_alone_says_so():
+    command = launch(2, "run", "--plan", "loop", "--finish-at", 5, options=["--timeout", "15s"], program="test-fits")
+    assert "rank 1 has left the loop at step 5, and waits for the others" in run(*command, code=1).stderr
+
+
 def test_a_step_that_sleeps_is_a_hang_and_one_that_computes_is_not():
     result = run(*launch(1, "run", "busy=2", "hang=4", options=["--timeout", "1s"]), code=1)
     assert "at step 4 in the program's loop, has made no progress" in result.stderr

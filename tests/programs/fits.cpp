@@ -17,6 +17,7 @@ struct Choices {
   std::string plan = "one";
   std::string metrics = "mae";
   std::string logs;
+  std::string mistake;
   int signal_fit = 1, signal_at = 0, request_at = 0, finish_at = 0, finish_after = 0, first_steps = 0;
   double pace = 0;
   bool own_schedule = false, derivatives = false;
@@ -45,7 +46,9 @@ class Program {
         return 1 - static_cast<double>(step) / static_cast<double>(total);
       });
     trainer->on_step([this](std::int64_t step) { after_step(step); });
-    trainer->on_evaluation([this, seen = 0](std::int64_t, const Trainer::Metrics&) mutable {
+    trainer->on_evaluation([this, seen = 0](std::int64_t, const Trainer::Metrics& metrics) mutable {
+      if (!choices_.logs.empty() && is_last_rank()) current_->log("validated", metrics.begin()->second);
+      if (choices_.mistake == "metric") std::printf("%g\n", metrics.at("val_mae"));
       if (is_last_rank() && ++seen == choices_.finish_after) current_->finish_early();
     });
     return trainer;
@@ -55,6 +58,7 @@ class Program {
     ++fits_;
     current_ = &trainer;
     const Trainer::Result result = trainer.fit(make_data(first_sample, 40), make_data(1000, 10));
+    if (choices_.mistake == "late-log") trainer.log("test", 1);
     double sum = 0;
     for (const torch::Tensor& parameter : model->parameters()) sum += parameter.cpu().sum().item<double>();
     if (group_.rank() == 0)
@@ -66,12 +70,37 @@ class Program {
     return fit(*make_trainer(model, options), model, first_sample);
   }
 
+  /// Goes on with a loop of its own. The run's options are those of the command line.
+  int refine(Model model, const TrainerOptions& options) {
+    ++fits_;
+    gputrain::DataParallel parallel(group_, model.ptr());
+    torch::optim::SGD optimizer(model->parameters(), torch::optim::SGDOptions(options.lr).momentum(0.9));
+    torch::nn::Linear head(1, 1);
+    gputrain::DataParallel parallel_head(group_, head.ptr());
+    torch::optim::SGD head_optimizer(head->parameters(), options.lr);
+    std::vector<gputrain::Run::Object> objects = {{"model", model}};
+    if (choices_.mistake != "no-optimizer") objects.emplace_back("optimizer", optimizer);
+    gputrain::Run run(group_, objects);
+    while (run.next_step()) {
+      const torch::Tensor x = group_.share_of(torch::randn({options.batch_size, 4}));
+      const torch::Tensor errors = (head(model->forward(x)) - x.sum(1, true) / 4).square().sum();
+      run.log("loss", parallel.backward({errors, static_cast<double>(x.size(0))}));
+      optimizer.step();
+      if (choices_.mistake == "no-model") head_optimizer.step();
+      head_optimizer.zero_grad();
+      if (fits_ == choices_.signal_fit && run.step() == choices_.signal_at) std::raise(SIGUSR1);
+      if (is_last_rank() && run.step() == choices_.finish_at) break;
+    }
+    return run.finish();
+  }
+
  private:
   bool is_last_rank() const { return group_.rank() + 1 == group_.size(); }
 
   Loss loss_of(Model& model, const Batch& batch) {
     const auto rows = static_cast<double>(batch[0].size(0));
     const Loss loss((model->forward(torch::dropout(batch[0], 0.1, true)) - batch[1]).square().sum(), rows);
+    if (choices_.mistake == "backward") model->forward(batch[0]).sum().backward();
     if (choices_.logs.empty()) return loss;
     current_->log(choices_.logs, loss);
     current_->log("index", Loss(batch[2].sum(), rows));
@@ -109,6 +138,13 @@ int follow_plan(Program& program, const Choices& choices, TrainerOptions options
   torch::manual_seed(0);
   const Model model = make_model();
   if (plan == "one") return program.fit(model, options).exit_code();
+  if (plan == "loop") return program.refine(model, options);
+  if (plan == "fit-then-loop") {
+    if (choices.mistake != "no-name") options.fit_name = "first";
+    return program.fit(model, options).finished ? program.refine(model, options) : gputrain::kExitStopped;
+  }
+  if (plan == "loop-then-fit")
+    return program.refine(model, options) == 0 ? program.fit(model, options).exit_code() : gputrain::kExitStopped;
   if (plan == "ensemble") {  // it seeds once, and does not look at the results
     for (int member = 0; member < 3; ++member) program.fit(member == 0 ? model : make_model(), options);
   } else if (plan == "folds" || plan == "same-name") {
@@ -139,7 +175,8 @@ int main(int argc, char** argv) {
   using enum gputrain::CommandLine::OnResume;
   Choices choices;
   gputrain::CommandLine line("Test fits.", {.max_steps = 20, .batch_size = 8, .lr = 0.02, .precision = "fp32"});
-  line.add("plan", &choices.plan, "one, ensemble, folds, same-name, stages, longer or one-trainer");
+  line.add("plan", &choices.plan, "which fits to make; see follow_plan");
+  line.add("mistake", &choices.mistake, "one that newcomers make", may_change);
   line.add("metrics", &choices.metrics, "the name of the one metric, or default, or random", may_change);
   line.add("logs", &choices.logs, "log the loss under this name, and other values");
   line.add("signal-fit", &choices.signal_fit, "the fit that gets the signal", may_change);

@@ -88,14 +88,14 @@ bool same_arguments(const Command& before, const Command& now, const Path& run) 
 
 std::optional<CommandChange> check_command(const runs::RunDirectory& run, const Command& program,
                                            const RunRequest& request, const Environment& environment) {
-  if (request.traits.uses_trainer) return std::nullopt;
   const auto saved = runs::list_checkpoints(run);
+  const bool is_marked = !saved.empty() && is_of_run_class(saved.back());
+  if (request.traits.uses_trainer && !is_marked) return std::nullopt;
   if (saved.empty() && (!request.resumes_by_itself || runs::read_attempts(run).empty())) return std::nullopt;
   const Json description = run.description();
   // Through JSON, as the recorded one has been, which replaces what is not UTF-8.
   CommandChange change{formats::field(description, "command", Command{}),
                        Json::parse(formats::to_text(runs::command_without_secrets(program, environment)))};
-  const bool is_marked = !saved.empty() && is_of_run_class(saved.back());
   const bool wraps_trainer = !is_marked && formats::object_field(description, "versions").contains("libtorch");
   if (wraps_trainer || change.before.empty() || same_arguments(change.before, change.now, run.path()))
     return std::nullopt;

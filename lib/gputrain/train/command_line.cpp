@@ -1,9 +1,11 @@
 #include "gputrain/train/command_line.h"
 
+#include <c10/util/ScopeExit.h>
 #include <cfloat>
 
 #include "gputrain/core/error.h"
 #include "gputrain/core/process.h"
+#include "gputrain/train/own_loop/loop_options.h"
 #include "gputrain/train/program/task.h"
 
 namespace gputrain {
@@ -62,6 +64,8 @@ class CommandLine::Program : public app::Task {
   bool holds_signals(const cli::Arguments& /*arguments*/) const override { return false; }
   int run(Group& group, const cli::Arguments& /*arguments*/, TrainerOptions options) override {
     options.settings.insert(settings_.begin(), settings_.end());
+    train::command_line_options() = options;
+    const auto forget = c10::make_scope_exit([] { train::command_line_options().reset(); });
     return body(group, std::move(options));
   }
 

@@ -80,20 +80,29 @@ void Fit::report(const Json& written) {
     reported_ = validate(line);
     if (!reported_) return;  // the checkpoint of this step is there, and the next attempt validates it
   }
-  if (logger_ && line != written) {
+  const auto write_line = [&] {
+    if (!logger_ || line == written) return;
     if (!written.empty()) runs::rewind_metrics(logger_->run(), step_ - 1);
     logger_->log(line, seconds);
-  }
-  if (!is_validated) return;
+  };
+  if (!is_validated) return write_line();
   Trainer::Metrics metrics;
   for (const auto& [name, value] : line.items()) {
     if (name.starts_with("val_") && name != "val_seconds")
       metrics[name.substr(4)] = value.is_number() ? value.get<double>() : NAN;
   }
-  follow_best(metrics);
-  run_callbacks([&] {
-    for (const auto& callback : setup_.on_evaluation) callback(step_, metrics);
-  });
+  // The line waits for what the callbacks log.
+  try {
+    follow_best(metrics);
+    run_callbacks([&] {
+      for (const auto& callback : setup_.on_evaluation) callback(step_, metrics);
+    });
+    line.update(setup_.values->take(channel_, seconds));
+  } catch (...) {
+    write_line();
+    throw;
+  }
+  write_line();
   since_step_.lap();
 }
 

@@ -6,6 +6,7 @@
 #include "gputrain/train/fit.h"
 #include "gputrain/train/generators.h"
 #include "gputrain/train/logged_values.h"
+#include "gputrain/train/own_loop/loop_options.h"
 #include "gputrain/train/settings.h"
 
 namespace gputrain::train {
@@ -13,6 +14,9 @@ namespace gputrain::train {
 // On rank 0.
 Json Fit::find_checkpoint() {
   place_ = FitSequence::of_process().place(call(), environment_);
+  if (directories_of_runs().contains(place_.run))
+    throw InputError("this program has made a gputrain::Run in " + place_.run.string() + ", so no fit can follow there",
+                     "make the fit before the Run, with a fit_name, or start it as a run of its own");
   if (place_.halt) {
     const runs::RunDirectory run(place_.run);
     run.update_status([&](runs::Status& status) {

@@ -1,5 +1,7 @@
 #include "gputrain/train/logged_values.h"
 
+#include "gputrain/core/log.h"
+
 namespace gputrain::train {
 
 namespace {
@@ -52,7 +54,11 @@ torch::Tensor LoggedValues::row_of(const std::string& name, Kind kind) {
 }
 
 void LoggedValues::add(const std::string& name, Kind kind, const Loss& value) {
-  if (!is_recording_ || !value.sum.defined()) return;
+  if (!is_recording_.has_value() && !std::exchange(has_warned_, true)) {
+    core::log_warning(fmt::format("'{:.80}' is logged outside `fit`, so it does not reach the metrics", name),
+                      "log it in the loss function, in on_step or in on_evaluation");
+  }
+  if (is_recording_ != true || !value.sum.defined()) return;
   if (name.empty()) throw InputError("a logged value has no name", "give it one");
   if (value.sum.numel() != 1 || value.weight.numel() != 1)
     throw InputError(fmt::format("the logged value '{:.80}' is not a single number", name), "log its sum or its mean");

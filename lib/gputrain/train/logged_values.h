@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,7 +17,7 @@ class LoggedValues {
   explicit LoggedValues(torch::Device device);
 
   enum class Kind { mean, count };
-  /// Does nothing unless it is recording.
+  /// Does nothing unless it is recording. If no Recording exists, it warns once.
   void add(const std::string& name, Kind kind, const Loss& value);
 
   /// Switches recording on or off for a while.
@@ -29,7 +30,7 @@ class LoggedValues {
 
    private:
     LoggedValues& values_;
-    bool was_on_;
+    std::optional<bool> was_on_;
   };
 
   const torch::Tensor& totals() const { return totals_; }
@@ -50,7 +51,8 @@ class LoggedValues {
   std::map<std::string, Entry> entries_;
   /// A sum and a weight in each row.
   torch::Tensor totals_;
-  bool is_recording_ = false;
+  std::optional<bool> is_recording_;
+  bool has_warned_ = false;
 };
 
 }  // namespace gputrain::train

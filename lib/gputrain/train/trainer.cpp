@@ -31,6 +31,9 @@ namespace {
                      "give each rank and micro-batch at least two samples, or use --sync-batch-norm");
   if (says("does not require grad and does not have a grad_fn"))
     throw Error(text, "if validation needs derivatives, set TrainerOptions::eval_gradients", Error::Kind::permanent);
+  if (says("map::at"))
+    throw Error("a map lacks a key (map::at)", "in on_evaluation, use the names that set_metrics gives, without val_",
+                Error::Kind::permanent);
   if (says("view size is not compatible"))
     throw InputError(text, "use reshape or flatten in the model, or set TrainerOptions::channels_last to false");
   throw;

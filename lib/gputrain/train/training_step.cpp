@@ -1,6 +1,8 @@
 #include "gputrain/train/training_step.h"
 
+#include "gputrain/core/log.h"
 #include "gputrain/core/random.h"
+#include "gputrain/kernels/gradient_hook.h"
 #include "gputrain/train/autocast.h"
 #include "gputrain/train/logged_values.h"
 
@@ -19,6 +21,14 @@ void seed_generators(torch::Device device, std::uint64_t seed) {
     generator.set_current_seed(seed);
     if (device.is_cpu()) return;
   }
+}
+
+std::int64_t gradient_arrivals(const Replica& replica) {
+  std::int64_t sum = 0;
+  for (const Slot& slot : replica.slots()) {
+    if (const auto* hook = kernels::GradientHook::of(slot.parameter)) sum += hook->calls;
+  }
+  return sum;
 }
 
 }  // namespace
@@ -50,10 +60,16 @@ void TrainingStep::compute_gradients(const StepInput& input) {
   for (Batch& unexpanded : parts) {
     comm_.channel().enter("forward", false);
     const Batch part = expand_ ? expand_(unexpanded) : unexpanded;
+    const bool is_checked = input.number == 1 && &unexpanded == &parts.front() && comm_.rank() == 0;
+    const std::int64_t arrived = is_checked ? gradient_arrivals(replica_) : 0;
     const Loss loss = [&] {
       const Autocast autocast(comm_.device(), setup_.precision);
       return setup_.loss(part);
     }();
+    if (is_checked && gradient_arrivals(replica_) != arrived && loss.sum.requires_grad()) {
+      core::log_warning("the loss function calls `backward`, so that gradient is added to the loss's own",
+                        "leave `backward` to the Trainer, and take derivatives with torch::autograd::grad");
+    }
     comm_.channel().enter("backward", false);
     reducer_.backward(loss, factor, &unexpanded == &parts.back());
   }

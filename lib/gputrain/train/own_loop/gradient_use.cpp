@@ -2,6 +2,11 @@
 
 namespace gputrain::train {
 
+std::vector<const Replica*>& GradientUse::replicas() {
+  static std::vector<const Replica*> all;
+  return all;
+}
+
 std::int64_t GradientUse::weights_version() const {
   std::int64_t sum = 0;
   for (const Slot& slot : replica_.slots()) sum += slot.parameter._version();

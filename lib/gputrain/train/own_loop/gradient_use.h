@@ -11,7 +11,13 @@ namespace gputrain::train {
 /// `data()`, which is how LibTorch's SGD works, leaves them as they are, and shows only in the weights themselves.
 class GradientUse {
  public:
-  explicit GradientUse(const Replica& replica) : replica_(replica) {}
+  explicit GradientUse(const Replica& replica) : replica_(replica) { replicas().push_back(&replica); }
+  GradientUse(const GradientUse&) = delete;
+  GradientUse& operator=(const GradientUse&) = delete;
+  ~GradientUse() { std::erase(replicas(), &replica_); }
+
+  /// The models of all DataParallel objects that live.
+  static std::vector<const Replica*>& replicas();
 
   /// Call it when the parameters have been given their gradients. Unless it is `thorough`, a program whose
   /// updates do not show in the counters is checked only in its first step, which spares the GPU a wait in the others.

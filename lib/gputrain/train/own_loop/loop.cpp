@@ -1,13 +1,12 @@
 #include "gputrain/train/own_loop/loop.h"
 
-#include <set>
-
 #include "gputrain/core/log.h"
 #include "gputrain/core/text.h"
 #include "gputrain/device/streams.h"
 #include "gputrain/runs/metrics.h"
 #include "gputrain/runs/rewind.h"
 #include "gputrain/train/ddp/agreement.h"
+#include "gputrain/train/own_loop/loop_options.h"
 #include "gputrain/train/settings.h"
 
 namespace gputrain::train {
@@ -17,37 +16,20 @@ namespace {
 // Of the record under "own_loop" in a manifest's state, and of the names in the checkpoint's files.
 constexpr int kOwnLoopFormat = 1;
 
-TrainerOptions checked_loop_options(const RunOptions& options) {
-  if (options.max_steps < 0 || options.checkpoint_steps < 0 || !(options.checkpoint_seconds >= 0))
-    throw InputError("RunOptions::max_steps, checkpoint_steps or checkpoint_seconds is out of range",
-                     "it must be 0 or more");
-  if (options.keep_checkpoints < 2)
-    throw InputError("RunOptions::keep_checkpoints is out of range", "it must be at least 2");
-  return {.max_steps = options.max_steps,
-          .batch_size = 0,
-          .run_dir = options.run_dir,
-          .checkpoint_steps = options.checkpoint_steps,
-          .checkpoint_seconds = options.checkpoint_seconds,
-          .keep_checkpoints = options.keep_checkpoints,
-          .deadline = options.deadline,
-          .settings = options.settings};
-}
-
 /// What `Loop::save` has written into the manifest. Throws unless the run may go on from there with these settings.
-Json loop_record_of(const runs::Checkpoint& checkpoint, const Json& settings, bool accepts_changes, const Path& run) {
+Json loop_record_of(const runs::Checkpoint& checkpoint, const Json& settings, const std::vector<std::string>& accepted,
+                    const Path& run) {
   const Json record = formats::object_field(checkpoint.manifest["state"], "own_loop");
   if (record.empty())
     throw InputError(run.string() + " holds the checkpoints of a Trainer or a script, not of a gputrain::Run",
-                     "choose another --run-dir");
+                     "choose another --run-dir; if this program has a Trainer too, give that a fit_name");
   if (record["format_version"] > kOwnLoopFormat) {
     throw InputError(fmt::format("{} was written by a later gputrain (format {})", checkpoint.path.string(),
                                  record["format_version"].dump()),
                      "load that release, or a newer one");
   }
-  std::vector<std::string> accepted;
-  for (const auto& [name, value] : settings.items()) accepted.push_back(name);
   try {
-    check_unchanged(record["settings"], settings, accepts_changes ? accepted : std::vector<std::string>(), run);
+    check_unchanged(record["settings"], settings, accepted, run);
   } catch (const InputError& error) {
     throw InputError(error.what(),
                      fmt::format("use the earlier settings, or another --run-dir, or go on from step {} with "
@@ -62,10 +44,10 @@ Json loop_record_of(const runs::Checkpoint& checkpoint, const Json& settings, bo
 Loop::Loop(Group& group, std::vector<Run::Object> objects, const RunOptions& options)
     : group_(group),
       channel_(group.communicator().channel()),
-      options_(checked_loop_options(options)),
+      options_(loop_options(options)),
       state_(group, std::move(objects)),
       settings_(state_.settings()) {
-  for (const auto& [name, value] : options.settings) {
+  for (const auto& [name, value] : options_.settings) {
     if (!settings_.emplace(name, value).second)
       throw InputError("RunOptions::settings has '" + name + "', which is one of Run's own", "give yours another name");
   }
@@ -78,6 +60,13 @@ Loop::~Loop() {
     core::log_warning("the program has not called Run::finish, so the steps since the last checkpoint are not saved",
                       "call `run.finish()` after the loop, also where you leave it with `break` or `return`");
   }
+  if (phase_ == Phase::in_step) {
+    // Or the launcher would take the program's exit code of 0 for a finished run.
+    logger_->run().update_status([&](runs::Status& status) {
+      status.step = step_ - 1;
+      status.saved_to_stop = !has_thrown;
+    });
+  }
   // Otherwise the launcher, or the logger when it heard of the failure, has said what happened.
   if (environment_.has("GPUTRAIN_LAUNCHER") || logger_->run().status().state != runs::State::running) return;
   logger_->run().set_state(has_thrown ? runs::State::failed : runs::State::stopped,
@@ -87,15 +76,18 @@ Loop::~Loop() {
 // On rank 0.
 Json Loop::find_checkpoint() {
   // A second Run would take the first one's checkpoints for its own, and find nothing to train.
-  static std::set<Path> used;
   const Path path = choose_run_directory(options_, environment_);
-  if (!used.insert(core::absolute_path(path)).second)
+  if (!directories_of_runs().insert(core::absolute_path(path)).second)
     throw InputError("this program has made a Run in " + path.string() + " already",
                      "make one Run, with all models; for folds or an ensemble, start each as a run of its own");
   const runs::RunDirectory& run = logger_.emplace(group_, options_, environment_, path).run();
   Json found = {{"run", run.path().string()}, {"step", 0}, {"path", ""}, {"record", Json::object()}};
   if (const auto checkpoint = runs::checkpoint_to_resume(run)) {
-    found["record"] = loop_record_of(*checkpoint, settings_, environment_.has("GPUTRAIN_ACCEPT_CHANGES"), run.path());
+    std::vector<std::string> accepted = options_.accept_change;
+    if (environment_.has("GPUTRAIN_ACCEPT_CHANGES")) {
+      for (const auto& [name, value] : settings_.items()) accepted.push_back(name);
+    }
+    found["record"] = loop_record_of(*checkpoint, settings_, accepted, run.path());
     found.update({{"step", checkpoint->step}, {"path", checkpoint->path.string()}});
     runs::warn_if_diverged(run, *checkpoint);
   }
@@ -129,6 +121,7 @@ void Loop::resume() {
 
 void Loop::enter_loop() {
   if (step_ > 0) state_.restore(resumed_, record_, /*with_generators=*/true);
+  if (logger_) unsaved_ = state_.watch_unsaved();
   if (environment_.has("GPUTRAIN_TRIAL") && logger_) {
     trial_.emplace(core::parse_duration(environment_.text("GPUTRAIN_TRIAL"), "GPUTRAIN_TRIAL"),
                    [place = group_.device()] {
@@ -151,6 +144,7 @@ bool Loop::next_step() {
 
 void Loop::end_step(bool is_left) {
   state_.check_unchanged();
+  if (unsaved_ && step_ == resumed_.step + 1) unsaved_->check();
   if (logger_) logger_->at_step(step_, since_step_.lap());
   if (!line_.empty()) {
     line_.update({{"step", step_}, {"time", core::wall_time()}});
@@ -182,6 +176,7 @@ std::optional<std::string> Loop::vote() {
 void Loop::save(bool is_left) {
   channel_.enter("saving", false);
   if (writer_) writer_->wait();
+  if (unsaved_) unsaved_->check();
   Snapshot snapshot = state_.capture();
   save_requested_ = false;
   since_save_.lap();
@@ -218,9 +213,23 @@ void Loop::log(const std::string& name, double value) {
   runs::append_metrics(logger_->run(), line);
 }
 
+// A rank that has gone on waits in its next collective, so it cannot answer. It may also just be slow.
+void Loop::agree_to_leave() {
+  constexpr Seconds kPatience(10);
+  channel_.enter("Run::finish", true);
+  const core::Periodic reminder(Seconds(1), [&, waited = core::Stopwatch(), has_warned = false]() mutable {
+    if (waited.elapsed() < kPatience || std::exchange(has_warned, true)) return;
+    core::log_warning(
+        fmt::format("rank {} has left the loop at step {}, and waits for the others", group_.rank(), step_),
+        "all ranks must leave at the same step: decide from a value that all have, such as the loss that "
+        "`backward` returns");
+  });
+  require_agreement(channel_, {fmt::format("step {}", step_)}, "where the loop ends");
+}
+
 int Loop::finish() {
   if (phase_ == Phase::in_step) {
-    require_agreement(channel_, {fmt::format("step {}", step_)}, "where the loop ends");
+    agree_to_leave();
     end_step(/*is_left=*/!is_at_limit());
   }
   if (phase_ == Phase::before_loop) enter_loop();

@@ -35,6 +35,7 @@ class Loop {
   /// Ends the run too, if it is the last step or the ranks have agreed to stop.
   void end_step(bool is_left);
   std::optional<std::string> vote();
+  void agree_to_leave();
   void save(bool is_left);
   void record_trial();
   /// Without a reason to stop, the run is finished.
@@ -54,6 +55,7 @@ class Loop {
   std::optional<CheckpointWriter> writer_;
   std::optional<core::Periodic> sensors_;
   std::optional<LoopTrial> trial_;
+  std::optional<UnsavedTraining> unsaved_;
 
   Phase phase_ = Phase::starting;
   Path directory_;

@@ -124,6 +124,19 @@ void LoopState::check_unchanged() const {
   for (const auto& [name, optimizer] : optimizers_) optimizer.check_unchanged();
 }
 
+std::optional<UnsavedTraining> LoopState::watch_unsaved() const {
+  std::set<const void*> optimized;
+  for (const Run::Object& object : objects_) {
+    if (std::holds_alternative<Run::Object::Bytes>(object.value)) return std::nullopt;
+    const auto* optimizer = std::get_if<torch::optim::Optimizer*>(&object.value);
+    if (optimizer == nullptr) continue;
+    for (const auto& group : (*optimizer)->param_groups()) {
+      for (const Tensor& weight : group.params()) optimized.insert(weight.unsafeGetTensorImpl());
+    }
+  }
+  return UnsavedTraining(weights_, optimized);
+}
+
 Tensors LoopState::model_tensors(const Json& kinds) const {
   Tensors tensors;
   for (const Run::Object& object : objects_) {

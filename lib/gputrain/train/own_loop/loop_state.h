@@ -3,6 +3,7 @@
 #include "gputrain/runs/checkpoints.h"
 #include "gputrain/train/checkpoint/training_state.h"
 #include "gputrain/train/own_loop/optimizer_state.h"
+#include "gputrain/train/own_loop/unsaved_training.h"
 #include "gputrain/train/run.h"
 
 namespace gputrain::train {
@@ -21,6 +22,8 @@ class LoopState {
   /// The bytes of the weights.
   std::int64_t weight_bytes() const;
   void check_unchanged() const;
+  /// Nothing if the program saves state with functions of its own, which may cover any model or optimizer.
+  std::optional<UnsavedTraining> watch_unsaved() const;
 
   /// Empty except on rank 0.
   Snapshot capture();
