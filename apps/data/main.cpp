@@ -26,6 +26,7 @@ std::vector<std::string> verify(const images::ImageSource& source, const std::st
   std::vector<images::PixelCheck> checks(kVerifyThreads);
   std::atomic<std::int64_t> next = 0;
   std::vector<std::future<void>> threads;
+  threads.reserve(checks.size());
   for (images::PixelCheck& check : checks) {
     threads.push_back(std::async(std::launch::async, [&] {
       for (std::int64_t index = next++; index < source.size(); index = next++) {

@@ -133,6 +133,7 @@ std::string summary(const Collection& collection, std::size_t most_classes) {
   const bool has_both = collection.train && collection.validation;
   const auto& first = collection.train ? train : validation;
   std::vector<std::string> classes;
+  classes.reserve(std::min(count, most_classes));
   for (std::size_t label = 0; label < std::min(count, most_classes); ++label) {
     classes.push_back(fmt::format("{} ({}{})", shown(collection.classes[label]), first[label],
                                   has_both ? fmt::format("+{}", validation[label]) : ""));

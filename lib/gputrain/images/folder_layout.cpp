@@ -169,14 +169,13 @@ FolderLayout apply_layout(const datasets::ImageList& list, const std::string& pa
     for (const std::string& part : parts) {
       const std::size_t slash = rest.find('/');
       const std::string_view folder = rest.substr(0, slash);
-      if (slash == std::string_view::npos) {
+      const bool is_any = part == "CLASS" || part == "SPLIT" || part == "ANY";
+      if (slash == std::string_view::npos || (!is_any && name_key(part) != name_key(folder))) {
         role = Role::none;
       } else if (part == "CLASS") {
         name = folder;
       } else if (part == "SPLIT") {
         role = split_name(folder).role;
-      } else if (part != "ANY" && name_key(part) != name_key(folder)) {
-        role = Role::none;
       }
       if (role == Role::none) break;
       rest.remove_prefix(slash + 1);

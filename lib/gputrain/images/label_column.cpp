@@ -176,6 +176,7 @@ std::optional<std::vector<Role>> find_splits(const LabelTable& table) {
   const auto column = split_column(table);
   if (!column) return std::nullopt;
   std::vector<Role> roles;
+  roles.reserve(table.rows.size());
   for (const Row& row : table.rows) roles.push_back(role_in_cell(table.header.cell(*column), row.cell(*column)));
   return roles;
 }
@@ -215,6 +216,7 @@ std::optional<LabelColumn> find_labels(const LabelTable& table, const std::vecto
   }
   if (columns.size() > 1) {
     std::vector<std::string> names;
+    names.reserve(columns.size());
     for (const std::size_t column : columns) names.push_back(table.column_name(column));
     throw InputError(
         fmt::format("the labels in {} can be any of the columns {}", table.path.string(), listed(names, 12)),

@@ -63,6 +63,7 @@ std::size_t width_of(const std::vector<Row>& rows) {
 std::vector<Naming> namings_of(const std::vector<Row>& rows, const ImageFinder& finder) {
   std::vector<Naming> namings;
   const std::size_t width = width_of(rows);
+  namings.reserve(width);
   for (std::size_t column = 0; column < width; ++column) namings.push_back(naming_of(rows, column, finder));
   return namings;
 }

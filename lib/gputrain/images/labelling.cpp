@@ -33,6 +33,7 @@ std::vector<Path> table_files(const datasets::ImageList& list) {
 
 std::vector<std::string> class_names(const NamedSplit& split) {
   std::vector<std::string> names;
+  names.reserve(split.classes.size());
   for (const auto& entry : split.classes) names.push_back(entry.first);
   return names;
 }
@@ -233,7 +234,7 @@ class Labeller {
     const NoLabels missing = missing_labels(list_, reading_);
     if (!folders_.doubt) throw NoLabels(missing);
     const std::string_view text = missing.what();
-    const std::size_t hint = text.find("\n");
+    const std::size_t hint = text.find('\n');
     throw InputError(folders_.doubt->what() + std::string(hint == std::string_view::npos ? "" : text.substr(hint)),
                      folders_.doubt->remedy());
   }

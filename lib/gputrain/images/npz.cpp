@@ -53,7 +53,8 @@ std::vector<NpyBytes> unpack_npz(const Path& file, const std::vector<std::string
       if (!is_wanted(entry)) continue;
       std::int64_t left = entry.size;
       reader.read([&](std::string_view piece) {
-        if ((left -= std::ssize(piece)) < 0) throw damaged();
+        left -= std::ssize(piece);
+        if (left < 0) throw damaged();
         output.write(piece);
       });
       if (left != 0) throw damaged();

@@ -98,6 +98,7 @@ void note_passed_over(const datasets::ImageList& list, const std::string& class_
     }
   }
   std::vector<std::string> others;
+  others.reserve(kinds.size());
   for (const auto& [extension, heap] : kinds) {
     others.push_back(heap.count == 1 ? std::string(heap.first)
                                      : fmt::format("{} with {} like it", heap.first, heap.count - 1));
@@ -111,6 +112,7 @@ void note_passed_over(const datasets::ImageList& list, const std::string& class_
   });
   if (!lost_classes.empty()) {
     std::vector<std::string> names;
+    names.reserve(lost_classes.size());
     for (const auto& entry : lost_classes) names.emplace_back(entry.first);
     notes.warn(fmt::format("there is no class for {}: files such as {} are no images that gputrain reads",
                            listed(names), shown(lost_classes.begin()->second.first)),
@@ -131,6 +133,7 @@ NoLabels missing_labels(const datasets::ImageList& list, const Reading& reading)
     if (is_unread_label_format(name) || datasets::is_table_name(name)) kinds[extension_of(name)].add(name);
   }
   std::vector<std::string> unread;
+  unread.reserve(kinds.size());
   for (const auto& entry : kinds) unread.emplace_back(entry.second.first);
   if (!unread.empty()) {
     text += fmt::format("\n    labels may be in {}, in a form that gputrain does not read", listed(unread));

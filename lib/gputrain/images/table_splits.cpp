@@ -118,6 +118,7 @@ NamedSplit TableSplits::split(Role role) const {
     used.insert(entry.table);
   }
   std::vector<std::string> names;
+  names.reserve(used.size());
   for (const std::size_t table : used) names.push_back(tables_[table]);
   result.origin = listed(names);
   return result;
@@ -162,6 +163,7 @@ void compare_with_folders(const LabelTable& table, const FolderLayout& folders, 
   const std::size_t width = table.width();
   for (std::size_t column = 0; column < width; ++column) {
     std::vector<std::string_view> cells;
+    cells.reserve(rows.size());
     for (const Row* row : rows)
       cells.push_back(
           row->cell(column).substr(0, table.header.cell(column) == "PredictionString" ? 9 : std::string::npos));
@@ -174,6 +176,7 @@ void compare_with_folders(const LabelTable& table, const FolderLayout& folders, 
     column = find_labels(table, {}, reading);
     if (!column) return;
     std::vector<std::string_view> labels;
+    labels.reserve(rows.size());
     for (const Row* row : rows) labels.emplace_back(column->labels[row - table.rows.data()]);
     if (is_one_to_one(labels, by_folders)) return;
   } catch (const InputError&) {
@@ -185,6 +188,7 @@ void compare_with_folders(const LabelTable& table, const FolderLayout& folders, 
     return;
   }
   std::vector<std::string> names;
+  names.reserve(folders.train.classes.size());
   for (const auto& folder : folders.train.classes) names.push_back(folder.first);
   throw InputError(
       fmt::format("the images in {} are labelled in two ways that differ:\n    1. by the {} folders {}\n    2. by {}",
