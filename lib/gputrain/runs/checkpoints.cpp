@@ -113,6 +113,11 @@ void set_aside(const Checkpoint& checkpoint) {
                         fmt::format("damaged-{}-{}", checkpoint_name(checkpoint.step), core::random_hex(2)));
 }
 
+bool is_set_aside(const Path& entry) {
+  const std::string name = entry.filename();
+  return name.starts_with("damaged-step-") || name.starts_with("rewound-to-") || name.starts_with(kPartial);
+}
+
 std::optional<Checkpoint> checkpoint_to_resume(const RunDirectory& run) {
   std::vector<Checkpoint> all = list_checkpoints(run);
   std::vector<std::string> faults;

@@ -39,6 +39,8 @@ std::optional<Checkpoint> checkpoint_to_resume(const RunDirectory& run);
 
 /// Renames a damaged checkpoint so that it is kept, but never read again.
 void set_aside(const Checkpoint& checkpoint);
+/// Whether this entry of checkpoints/ is a damaged or half-written checkpoint, or what a rewind has left.
+bool is_set_aside(const Path& entry);
 
 /// A new empty folder, which becomes a checkpoint when committed.
 Path begin_checkpoint(const RunDirectory& run);

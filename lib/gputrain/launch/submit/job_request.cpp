@@ -212,6 +212,7 @@ cli::Usage submit_usage() {
                   {"run-dir", "D", "where checkpoints and logs go; the same command with the same one resumes"},
                   {"scratch", "DIR", "without --run-dir, make one in DIR/runs (default: the current folder)"},
                   {"snapshot", "", "run from a copy of the code as it is now"},
+                  {"snapshot-from", "DIR", "run the code of this earlier snapshot, as `gputrain rerun` does"},
                   {"template", "FILE", "your own script in place of share/gputrain/slurm/job.sbatch"},
                   {"dry-run", "", "print the script, and change nothing"},
                   {"json", "", "print the job id and the run directory as JSON"}});

@@ -59,6 +59,14 @@ void take_snapshot(const Path& snapshot) {
   core::make_directories(snapshot);
 }
 
+void copy_snapshot(const Path& earlier, const Path& snapshot) {
+  if (!fs::is_directory(earlier) || core::stays_inside(snapshot.parent_path().lexically_relative(earlier)))
+    throw InputError(earlier.string() + " is not a snapshot", "give the folder `snapshot` of an earlier run");
+  if (fs::exists(snapshot) && fs::equivalent(earlier, snapshot)) return;
+  core::try_remove(snapshot);
+  fs::copy(earlier, snapshot, fs::copy_options::recursive | fs::copy_options::copy_symlinks);
+}
+
 Command from_snapshot(const Command& program, const Path& snapshot) {
   const Path here = fs::current_path();
   Command copied = program;

@@ -11,6 +11,8 @@ Command keep_config(const Command& program, const runs::RunDirectory& run);
 
 /// Copies the source files under the current folder into the folder `snapshot`.
 void take_snapshot(const Path& snapshot);
+/// Makes `snapshot` a copy of `earlier`, unless they are the same folder.
+void copy_snapshot(const Path& earlier, const Path& snapshot);
 /// Returns the program that runs those copies, and adds the program to them if it is the user's own. The working
 /// directory stays, so data is found as before.
 Command from_snapshot(const Command& program, const Path& snapshot);

@@ -12,10 +12,12 @@
 #include "gputrain/launch/command_change.h"
 #include "gputrain/launch/controller/layout.h"
 #include "gputrain/launch/own_launcher.h"
+#include "gputrain/launch/rerun/own_outputs.h"
 #include "gputrain/launch/submit/job_request.h"
 #include "gputrain/launch/submit/program_check.h"
 #include "gputrain/launch/submit/snapshot.h"
 #include "gputrain/runs/checkpoints.h"
+#include "gputrain/runs/launch_record.h"
 #include "gputrain/runs/provenance.h"
 #include "gputrain/runs/registry.h"
 #include "gputrain/slurm/job.h"
@@ -163,23 +165,28 @@ class SharedCode {
 };
 
 // Gives each run its folder, its copies of code and settings, and its description.
-void prepare_runs(BatchScript& script, bool takes_snapshot, const std::map<int, runs::RunDirectory>& directories,
+void prepare_runs(BatchScript& script, const cli::Arguments& arguments, const std::map<int, runs::RunDirectory>& directories,
                   const std::map<int, CommandChange>& changes, const Environment& environment) {
   const Path folder = script.script.parent_path();
   const bool is_sweep = script.array == BatchScript::Array::listed;
   // The runs of a sweep share one. Those that finished earlier keep theirs.
   const Path snapshot = folder / (is_sweep ? "snapshot-" + core::random_hex(3) : "snapshot");
-  if (takes_snapshot) {
+  const Path earlier = arguments.has("snapshot-from") ? core::absolute_path(arguments.text("snapshot-from")) : Path();
+  const bool takes_snapshot = arguments.flag("snapshot") && earlier.empty();
+  const bool has_snapshot = takes_snapshot || !earlier.empty();
+  if (has_snapshot) {
     warn_if_snapshot_is_bypassed(script.runs.begin()->second.program, as_in_job(environment));
-    take_snapshot(snapshot);
+    takes_snapshot ? take_snapshot(snapshot) : copy_snapshot(earlier, snapshot);
     script.variables[kSnapshotVariable] = snapshot;
     script.variables[kLiveCodeVariable] = script.working_directory;
   }
   Json facts = runs::provenance({}, environment);
-  CodeReader code(as_in_job(environment), takes_snapshot);
+  CodeReader code(as_in_job(environment), has_snapshot);
+  const Command options = core::concatenated(given_options(arguments, submit_usage().options), arguments.unknown());
   SharedCode shared(folder);
   std::set<std::string> edited;
   for (auto& [index, run] : script.runs) {
+    if (!earlier.empty()) run.program = with_moved_folder(run.program, earlier, snapshot);
     run.program = keep_config(takes_snapshot ? from_snapshot(run.program, snapshot) : run.program,
                               runs::RunDirectory(run.directory));
     if (!directories.contains(index)) continue;
@@ -194,6 +201,7 @@ void prepare_runs(BatchScript& script, bool takes_snapshot, const std::map<int, 
     facts["command"] = runs::command_without_secrets(run.program, environment);
     facts["code"] = is_sweep ? code.named_code(run.program) : code.all_code(run.program);
     facts["shared_code"] = is_sweep ? shared.keep(code.imported_code(run.program)) : Json();
+    facts["launch"] = runs::launch_json({"submit", options, run.directory, has_snapshot ? snapshot : Path()}, run.program, environment);
     directory.describe(facts);
   }
   if (takes_snapshot) link_package_data(snapshot);
@@ -298,7 +306,7 @@ slurm::Submission queue_job(BatchScript script, const cli::Arguments& arguments,
   const auto changes = check_commands(script, request, environment);
   try {
     core::make_directories(folder / "logs");
-    prepare_runs(script, arguments.flag("snapshot"), directories, changes, environment);
+    prepare_runs(script, arguments, directories, changes, environment);
     write_script(script, arguments);
     const double before = core::wall_time();
     slurm::Submission job =
