@@ -5,6 +5,7 @@
 #include "command.h"
 #include "gputrain/core/log.h"
 #include "gputrain/core/text.h"
+#include "gputrain/insight/clean/cleaner.h"
 #include "gputrain/insight/status/run_lookup.h"
 #include "gputrain/insight/status/run_state.h"
 #include "gputrain/insight/wording.h"
@@ -31,6 +32,8 @@ bool announce_resume(const runs::RunDirectory& run, const Environment& environme
     throw InputError(fmt::format("{} has not ended{}", run.path().string(), now.reason.empty() ? "" : ": " + insight::printable(now.reason)),
                      "end it with `gputrain stop`, or give a change after two dashes for a new run");
   }
+  if (now.reason == insight::kPartlyDeleted)
+    throw InputError(run.path().string() + " is " + now.reason, "for a new run like it, add another --run-dir");
   // A start of a finished run repeats an upload that has failed.
   const bool lacks_upload = now.recorded.resumable && now.recorded.has_mirror() && now.recorded.exit_code != kExitFinished;
   if (now.state == runs::State::finished && !lacks_upload) {

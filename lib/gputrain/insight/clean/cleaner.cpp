@@ -66,7 +66,7 @@ void remove_in_one_step(const Path& path) {
 
 // Until the last step it is a run that opens, and that says what has happened to it.
 void remove_run(const runs::RunDirectory& run) {
-  run.set_state(runs::State::stopped, "partly deleted by `gputrain clean`, which deletes the rest if you name it again");
+  run.set_state(runs::State::stopped, kPartlyDeleted);
   const std::vector<Path> entries(fs::directory_iterator(run.path()), {});
   for (const Path& entry : entries) {
     const std::string name = entry.filename();

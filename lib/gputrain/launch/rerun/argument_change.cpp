@@ -62,9 +62,10 @@ std::size_t value_count(const Setting& old, const Setting& given) {
   const Command before = old.values();
   const Command now = given.values();
   if (now.empty()) return 0;
-  if (before.size() <= now.size()) return before.size();
+  if (before.size() <= 1) return before.size();
   if (is_numeral(before[0]) && std::ranges::all_of(now, is_numeral))
     return std::ranges::find_if_not(before, is_numeral) - before.begin();
+  if (before.size() == now.size()) return before.size();
   if (given.is_joined()) return 1;
   throw InputError(fmt::format("it is unclear which words of `{}` are the old value", core::shell_join(old.words)),
                    fmt::format("write {} to replace the first alone, or add --without {} to replace them all",

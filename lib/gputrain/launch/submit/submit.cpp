@@ -252,8 +252,11 @@ BatchScript plan_job(const cli::Arguments& arguments, const RunRequest& request,
   // A dry run may be for another machine. With modules, an environment or a container, the program may exist only
   // inside the job.
   if (!arguments.flag("dry-run") && !arguments.has("module") && !arguments.has("environment") &&
-      request.container.empty())
-    check_program(commands, request, job, environment);
+      request.container.empty()) {
+    Environment for_check = environment;
+    if (sweep.empty()) for_check.set("GPUTRAIN_RUN_DIR", folder);  // a run that goes on keeps its reading of the data
+    check_program(commands, request, job, for_check);
+  }
   check_own_launcher(request, {job.nodes, true}, environment);
   check_job_fits(job, site, there);
   const std::string array = sweep.empty() ? arguments.text("array") : index_ranges(sweep);
