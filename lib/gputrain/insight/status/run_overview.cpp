@@ -37,7 +37,7 @@ Json changed_code(const Json& description) {
   for (const auto& [file, checksum] : code.items()) {
     std::error_code missing;
     try {
-      if (!fs::is_regular_file(file, missing) || formats::checksum_of_file(file) != checksum) changed.push_back(file);
+      if (!fs::is_regular_file(file, missing) || checksum != formats::checksum_of_file(file)) changed.push_back(file);
     } catch (const Error&) {
       continue;  // another user's, about which nothing can be said
     }

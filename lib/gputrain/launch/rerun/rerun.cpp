@@ -24,7 +24,7 @@ namespace fs = std::filesystem;
 
 // They applied to that one start.
 constexpr std::array kNotRepeated = {"run-dir", "scratch", "detach", "force", "accept-changes", "json", "dry-run",
-                                     "snapshot", "snapshot-from", "array", "help"};
+                                     "snapshot", "snapshot-from", "array", "help", "max-gpus-per-user", "login-nodes"};
 constexpr std::array kHookOptions = {"on-finish", "on-stop", "on-failure", "on-mirror-failure"};
 
 // The options that decide the same as `name`.
@@ -299,7 +299,7 @@ class RerunPlanner {
 
 std::vector<cli::Option> rerun_overrides() {
   constexpr std::array kLeftOut = {"run-dir", "scratch", "dry-run", "array", "max-array-width", "snapshot-from", "nnodes",
-                                   "node-rank", "master-addr", "master-port", "login-nodes"};
+                                   "node-rank", "master-addr", "master-port", "login-nodes", "max-gpus-per-user"};
   std::vector<cli::Option> options;
   for (const cli::Usage& usage : {run_usage(), submit_usage()}) {
     for (const cli::Option& option : usage.options) {
