@@ -122,6 +122,10 @@ std::optional<std::string> Cleaner::why_not_whole(const runs::RunDirectory& run)
   const std::string directory = formats::text_field(run.description(), "directory");
   if (launch::path_within(fs::current_path(), run.path())) return "you are in it";
   if (!directory.empty() && launch::path_within(directory, run.path())) return "it is also the folder of its code";
+  // The status of an array's element does not change until that element starts.
+  const bool is_element = run.path().filename().string().starts_with("task-") && !run.status().job_id.empty();
+  if (is_element && static_cast<double>(facts_of(run.path().parent_path() / "job.sbatch").st_mtime) > run.status().updated)
+    return "its array was submitted again, so it may be queued";
   for (const Path& entry : entries_under(run.path())) {
     const Path inside = entry.lexically_relative(run.path());
     if (S_ISDIR(facts_of(entry).st_mode) && facts_of(entry).st_dev != facts_of(run.path()).st_dev) return inside.string() + " in it is on another disk";

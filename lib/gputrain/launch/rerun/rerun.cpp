@@ -130,10 +130,10 @@ class RerunPlanner {
       program = with_moved_folder(program, start_.snapshot, takes_live_code ? fs::current_path() : snapshot);
     }
     start_.snapshot = takes_live_code ? Path() : snapshot;
-    if (!path_within(start_.run_dir, run_.path()))
-      program = with_other_run(with_moved_folder(program, start_.run_dir, run_.path()), start_.run_dir, run_.path(), {});
-    program = with_moved_folder(program, start_.directory, arguments_.has("directory") ? fs::current_path() : start_.directory);
+    const bool has_moved = path_within(start_.run_dir, run_.path()) != Path(".");
+    if (has_moved) program = with_moved_folder(program, start_.run_dir, run_.path());
     traits_ = inspect_program(program, core::with_own_programs(environment_));
+    if (has_moved && !traits_.is_trainer) program = with_other_run(program, start_.run_dir, run_.path(), {});
     set_own_run_directory(run_.path());
   }
 
