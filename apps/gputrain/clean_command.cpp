@@ -31,11 +31,13 @@ struct RunToClean {
 void require_one_meaning(const std::string& name, const std::vector<runs::RunDirectory>& listed) {
   std::set<Path> meanings;
   for (const runs::RunDirectory& run : listed) {
-    if (run.path().string().ends_with("/" + name) || run.status().job_id == name) meanings.insert(std::filesystem::canonical(run.path()));
+    if (run.path().string().ends_with("/" + name) || run.status().job_id == name)
+      meanings.insert(std::filesystem::canonical(run.path()));
   }
   if (meanings.size() < 2) return;
-  throw InputError(fmt::format("'{:.80}' may be {} or {}", name, meanings.begin()->string(), meanings.rbegin()->string()),
-                   "give the run's path; nothing was deleted");
+  throw InputError(
+      fmt::format("'{:.80}' may be {} or {}", name, meanings.begin()->string(), meanings.rbegin()->string()),
+      "give the run's path; nothing was deleted");
 }
 
 std::vector<RunToClean> choose_runs(const cli::Arguments& arguments, const std::vector<runs::RunDirectory>& listed,
@@ -53,11 +55,13 @@ std::vector<RunToClean> choose_runs(const cli::Arguments& arguments, const std::
     if (!is_path) require_one_meaning(name, listed);
     const auto found = insight::find_runs({name}, environment);
     const bool is_named = is_path ? std::filesystem::exists(Path(name) / "run.json") : found.size() == 1;
-    if (is_named && std::filesystem::weakly_canonical(found[0].path()).parent_path().filename() == "fits" && found[0].description().contains("fit_number"))
+    if (is_named && std::filesystem::weakly_canonical(found[0].path()).parent_path().filename() == "fits" &&
+        found[0].description().contains("fit_number"))
       throw InputError(name + " is one fit of a run", "name the run; nothing was deleted");
     for (const runs::RunDirectory& run : found) add(run, is_named);
   }
-  for (const runs::RunDirectory& run : arguments.rest().empty() ? listed : std::vector<runs::RunDirectory>{}) add(run, false);
+  for (const runs::RunDirectory& run : arguments.rest().empty() ? listed : std::vector<runs::RunDirectory>{})
+    add(run, false);
   return chosen;
 }
 
@@ -122,23 +126,30 @@ std::string table_of_costs(const std::vector<RunToClean>& chosen) {
                     each.cleaning.doomed.empty() ? "-" : core::format_bytes(static_cast<double>(each.freed)),
                     insight::printable(each.cleaning.note)});
   }
-  if (chosen.size() > 1) rows.push_back({"in all", "", total_of(chosen, &RunToClean::bytes), total_of(chosen, &RunToClean::freed)});
+  if (chosen.size() > 1)
+    rows.push_back({"in all", "", total_of(chosen, &RunToClean::bytes), total_of(chosen, &RunToClean::freed)});
   return core::format_table(rows);
 }
 
 Json json_of_costs(const std::vector<RunToClean>& chosen) {
   Json rows = Json::array();
   for (const RunToClean& each : chosen) {
-    rows.push_back({{"run_dir", each.run.path().string()}, {"state", each.state}, {"bytes", each.bytes}, {"frees_bytes", each.freed},
-                    {"whole", each.cleaning.is_whole}, {"paths", Command(each.cleaning.doomed.begin(), each.cleaning.doomed.end())},
-                    {"note", each.cleaning.note}, {"deleted", each.is_deleted}});
+    rows.push_back({{"run_dir", each.run.path().string()},
+                    {"state", each.state},
+                    {"bytes", each.bytes},
+                    {"frees_bytes", each.freed},
+                    {"whole", each.cleaning.is_whole},
+                    {"paths", Command(each.cleaning.doomed.begin(), each.cleaning.doomed.end())},
+                    {"note", each.cleaning.note},
+                    {"deleted", each.is_deleted}});
   }
   return rows;
 }
 
 bool user_agrees(const std::vector<RunToClean>& chosen) {
   const auto whole = std::ranges::count_if(chosen, [](const RunToClean& each) { return each.cleaning.is_whole; });
-  fmt::print(stderr, "Delete {} and free {}? [y/N] ", whole > 0 ? "this, with " + core::counted(whole, "whole run") + "," : "these checkpoints",
+  fmt::print(stderr, "Delete {} and free {}? [y/N] ",
+             whole > 0 ? "this, with " + core::counted(whole, "whole run") + "," : "these checkpoints",
              total_of(chosen, &RunToClean::freed));
   std::string answer;
   std::getline(std::cin, answer);
@@ -162,7 +173,8 @@ bool delete_agreed(std::vector<RunToClean>& chosen, const Environment& environme
       each.cleaning.note = core::current_error().what();
     }
     if (each.is_deleted) continue;
-    core::log_warning(insight::printable(fmt::format("{} was not cleaned as planned ({})", each.run.path().string(), each.cleaning.note)));
+    core::log_warning(insight::printable(
+        fmt::format("{} was not cleaned as planned ({})", each.run.path().string(), each.cleaning.note)));
     each.freed = 0;
     is_complete = false;
   }
@@ -176,8 +188,10 @@ int clean(cli::Arguments& arguments, const Environment& environment) {
   plan_cleaning(chosen, environment);
   if (!as_json) fmt::print("{}", chosen.empty() ? "no runs yet\n" : table_of_costs(chosen));
   std::fflush(stdout);
-  const bool has_work = std::ranges::any_of(chosen, [](const RunToClean& each) { return !each.cleaning.doomed.empty(); });
-  const bool keeps_named = std::ranges::any_of(chosen, [](const RunToClean& each) { return each.wants_whole && !each.cleaning.is_whole; });
+  const bool has_work =
+      std::ranges::any_of(chosen, [](const RunToClean& each) { return !each.cleaning.doomed.empty(); });
+  const bool keeps_named =
+      std::ranges::any_of(chosen, [](const RunToClean& each) { return each.wants_whole && !each.cleaning.is_whole; });
   int code = keeps_named && !arguments.flag("dry-run") ? kExitFailed : kExitFinished;
   if (has_work && !arguments.flag("dry-run")) {
     const bool can_ask = !as_json && ::isatty(STDIN_FILENO) != 0 && ::isatty(STDERR_FILENO) != 0;
@@ -194,17 +208,19 @@ int clean(cli::Arguments& arguments, const Environment& environment) {
 }  // namespace
 
 Subcommand clean_command() {
-  return {{.command = "gputrain clean",
-           .synopsis = "[--dry-run | --yes] [--checkpoints-only] [RUN...]",
-           .summary = "Show how much disk each run takes, and free some.\nIt deletes the old checkpoints of finished runs, "
-                      "and a whole run only if you name that run. It asks first.\nIt never deletes a live run, or the only copy of a result.",
-           .options = {{"dry-run", "", "only show the table"},
-                       {"yes,y", "", "delete without a question"},
-                       {"checkpoints-only", "", "delete only old checkpoints, also of the runs that you name"},
-                       kJsonOption},
-           .examples = {"gputrain clean", "gputrain clean runs/sweep --dry-run", "gputrain clean runs/failed-try --yes"},
-           .rest = cli::Usage::Rest::words},
-          clean};
+  return {
+      {.command = "gputrain clean",
+       .synopsis = "[--dry-run | --yes] [--checkpoints-only] [RUN...]",
+       .summary = "Show how much disk each run takes, and free some.\nIt deletes the old checkpoints of finished runs, "
+                  "and a whole run only if you name that run. It asks first.\nIt never deletes a live run, or the only "
+                  "copy of a result.",
+       .options = {{"dry-run", "", "only show the table"},
+                   {"yes,y", "", "delete without a question"},
+                   {"checkpoints-only", "", "delete only old checkpoints, also of the runs that you name"},
+                   kJsonOption},
+       .examples = {"gputrain clean", "gputrain clean runs/sweep --dry-run", "gputrain clean runs/failed-try --yes"},
+       .rest = cli::Usage::Rest::words},
+      clean};
 }
 
 }  // namespace gputrain::app

@@ -18,9 +18,11 @@ Subcommand show_command() {
           [](cli::Arguments& arguments, const Environment& environment) {
             const auto named = insight::find_runs(arguments.rest(), environment);
             if (named.size() != 1)
-              throw InputError("name one run", "write: gputrain show RUN; `gputrain status` lists your runs, or those in a folder");
+              throw InputError("name one run",
+                               "write: gputrain show RUN; `gputrain status` lists your runs, or those in a folder");
             const Json overview = insight::run_overview(runs::RunDirectory::existing(named[0].path()), environment);
-            fmt::print("{}", arguments.flag("json") ? formats::to_text(overview) + "\n" : insight::overview_text(overview));
+            fmt::print("{}",
+                       arguments.flag("json") ? formats::to_text(overview) + "\n" : insight::overview_text(overview));
             return 0;
           }};
 }

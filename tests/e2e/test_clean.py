@@ -143,3 +143,15 @@ def test_a_kill_half_way_leaves_a_run_that_opens_and_says_so():
     assert "partly deleted" in run("gputrain", "rerun", "a", code=2).stderr
     clean("--yes", "a")
     assert not Path("a").exists()
+
+
+def test_the_runs_of_a_running_sweep_are_kept():
+    Path("hold").touch()
+    program = ["sh", "-c", 'while test "$0" = 2 -a -e hold; do sleep 0.05; done; false', "{n}"]
+    with started("gputrain", "sweep", "--run-dir=s", "--set=n=1,2", "--", *program) as sweep:
+        wait_until(lambda: status("s/n=1").get("state") == "failed")
+        assert "its sweep is running" in clean("--yes", "s/n=1", code=1).stdout
+        Path("hold").unlink()
+        sweep.wait()
+    clean("--yes", "s/n=1")
+    assert "n=2" in run("gputrain", "status", "s").stdout and not Path("s/n=1").exists()

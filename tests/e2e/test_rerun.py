@@ -47,7 +47,13 @@ def test_a_change_makes_a_new_run_and_leaves_the_old_one_and_its_mirror_alone(tm
         assert words in result.stderr
     assert {"--cpus-per-task=2", "--timeout=77s"} <= set(read_json(new / "run.json")["launch"]["options"])
     assert (contents("runs/a"), contents("far")) == before and Path("hooks").read_text() == "\n"
-    for words in (["--mirror=far/"], ["--run-dir=runs/a"], ["--run-dir=runs/a/b"], ["--run-dir=far/b"], ["--run-dir", new]):
+    for words in (
+        ["--mirror=far/"],
+        ["--run-dir=runs/a"],
+        ["--run-dir=runs/a/b"],
+        ["--run-dir=far/b"],
+        ["--run-dir", new],
+    ):
         rerun("runs/a", *words, "--", "--lr=1", code=2)
     Path("gputrain.conf").write_text("mirror = far\n")
     assert "belongs to the old run" in rerun("runs/a", "--", "--lr=1", code=2).stderr
@@ -60,7 +66,10 @@ def test_without_a_change_it_resumes_also_a_copy_and_leaves_a_live_or_finished_r
     secret = {"MY_TOKEN": "a-long-secret"}
     shutil.copytree("a", "b")
     report = seen(rerun("b", env=secret).stdout)
-    assert (report["from"], report["arguments"]) == (3, ["--out", str(Path("b/out").resolve()), "--key", "a-long-secret"])
+    assert (report["from"], report["arguments"]) == (
+        3,
+        ["--out", str(Path("b/out").resolve()), "--key", "a-long-secret"],
+    )
     assert "nothing to resume" in rerun("b", env=secret).stderr
     assert len(read_json("b/attempts.json")["attempts"]) == 2 and steps("a") == [1, 2, 3]
     assert "a-long-secret" not in Path("b/run.json").read_text() + rerun("a", "--dry-run", env=secret).stdout
@@ -89,7 +98,9 @@ def test_a_run_of_the_first_release_names_what_it_did_not_record(tmp_path):
     fixture("run-1", "a")
     assert "--directory" in rerun("a", "--", "steps=20", code=2).stderr
     result = rerun("a", "--directory=.", "--run-dir=b", "--dry-run", "--", "steps=20")
-    assert result.stdout.endswith(f"={tmp_path}/b --gpus=0 --cpus-per-task=2 -- test-probe steps=20 save=5 samples=50\n")
+    assert result.stdout.endswith(
+        f"={tmp_path}/b --gpus=0 --cpus-per-task=2 -- test-probe steps=20 save=5 samples=50\n"
+    )
     assert "--container" in result.stderr
     edit("a/run.json", directory=str(tmp_path))
     edit("a/status.json", job_id="7")

@@ -10,7 +10,8 @@ namespace gputrain::launch {
 namespace {
 
 std::string after_change(const std::string& program, const std::string& change, const std::string& dropped = "") {
-  return core::join(change_arguments(core::words_of(program), core::words_of(change), core::words_of(dropped)).program, " ");
+  return core::join(change_arguments(core::words_of(program), core::words_of(change), core::words_of(dropped)).program,
+                    " ");
 }
 
 }  // namespace
@@ -29,7 +30,8 @@ TEST_CASE("a change takes the place and the spelling of the old value") {
 
 TEST_CASE("a change leaves what starts the script alone, but reaches its variables") {
   CHECK(after_change("python -m pkg -m a", "-m b") == "python -m pkg -m b");
-  CHECK(after_change("torchrun --max-restarts 1 t.py", "--max-restarts 2") == "torchrun --max-restarts 1 t.py --max-restarts 2");
+  CHECK(after_change("torchrun --max-restarts 1 t.py", "--max-restarts 2") ==
+        "torchrun --max-restarts 1 t.py --max-restarts 2");
   CHECK(after_change("env LR=1 python t.py", "LR=2") == "env LR=2 python t.py");
   CHECK(after_change("t -- file", "--lr 1") == "t --lr 1 -- file");
 }

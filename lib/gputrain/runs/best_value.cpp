@@ -19,11 +19,13 @@ std::optional<BestValue> best_value(const RunDirectory& fit) {
   std::map<std::string, Metric> metrics;
   read_metrics(fit, [&](const MetricsLine& line) {
     for (const auto& [name, value] : line.numbers()) {
-      if (!metrics.contains(name) && metrics.size() < kMaxNames) metrics[name].goal = name == chosen.name ? chosen : usual_goal(name);
+      if (!metrics.contains(name) && metrics.size() < kMaxNames)
+        metrics[name].goal = name == chosen.name ? chosen : usual_goal(name);
       const auto found = metrics.find(name);
       if (found == metrics.end() || !std::isfinite(value)) continue;
       auto& [goal, best] = found->second;
-      if (goal && (!best || goal->score(value) > goal->score(best->value))) best = {*goal, value, std::llround(line.step())};
+      if (goal && (!best || goal->score(value) > goal->score(best->value)))
+        best = {*goal, value, std::llround(line.step())};
     }
   });
   const auto preference = [&](const auto& metric) {

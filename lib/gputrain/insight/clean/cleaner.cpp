@@ -13,6 +13,7 @@
 #include "gputrain/insight/clean/disk_usage.h"
 #include "gputrain/insight/clean/results.h"
 #include "gputrain/launch/rerun/own_outputs.h"
+#include "gputrain/launch/sweep/folder.h"
 #include "gputrain/runs/best_value.h"
 #include "gputrain/runs/checkpoints.h"
 #include "gputrain/runs/fits.h"
@@ -38,6 +39,7 @@ std::optional<std::string> why_untouchable(const runs::RunDirectory& run, const 
   if (facts_of(run.path()).st_uid != ::geteuid()) return "it belongs to another user";
   if (fs::exists(run.path() / "mirror.json")) return "it is the mirror of a run";
   if (now.may_go_on) return "it has not ended";
+  if (sweep::is_sweep_run(run.path()) && sweep::is_running(run.path().parent_path())) return "its sweep is running";
   if (!status.exists || status.state == runs::State::unknown) return "its state is not known";
   if (status.updated != now.recorded.updated) return "it has just changed";
   if (has_ended(status.state)) return std::nullopt;
@@ -76,13 +78,15 @@ void remove_run(const runs::RunDirectory& run) {
 
 }  // namespace
 
-Cleaner::Cleaner(const std::vector<runs::RunDirectory>& known, Environment environment) : environment_(std::move(environment)) {
+Cleaner::Cleaner(const std::vector<runs::RunDirectory>& known, Environment environment)
+    : environment_(std::move(environment)) {
   std::set<Path> seen;
   for (const runs::RunDirectory& run : known) {
     try {
       if (const Path real = fs::canonical(run.path()); seen.insert(real).second) note_uses(runs::RunDirectory(real));
     } catch (...) {
-      core::log_warning(fmt::format("cannot tell which files {} uses: {}", run.path().string(), core::current_error().what()));
+      core::log_warning(
+          fmt::format("cannot tell which files {} uses: {}", run.path().string(), core::current_error().what()));
     }
   }
 }
@@ -110,7 +114,8 @@ void Cleaner::note_uses(const runs::RunDirectory& run) {
 }
 
 std::optional<Path> Cleaner::user_of(const Path& folder, const Path& except) const {
-  for (auto use = uses_.lower_bound(folder); use != uses_.end() && core::stays_inside(use->first.lexically_relative(folder)); ++use) {
+  for (auto use = uses_.lower_bound(folder);
+       use != uses_.end() && core::stays_inside(use->first.lexically_relative(folder)); ++use) {
     for (const Path& run : use->second) {
       if (run != except && fs::exists(run)) return run;
     }
@@ -124,13 +129,17 @@ std::optional<std::string> Cleaner::why_not_whole(const runs::RunDirectory& run)
   if (!directory.empty() && launch::path_within(directory, run.path())) return "it is also the folder of its code";
   // The status of an array's element does not change until that element starts.
   const bool is_element = run.path().filename().string().starts_with("task-") && !run.status().job_id.empty();
-  if (is_element && static_cast<double>(facts_of(run.path().parent_path() / "job.sbatch").st_mtime) > run.status().updated)
+  if (is_element &&
+      static_cast<double>(facts_of(run.path().parent_path() / "job.sbatch").st_mtime) > run.status().updated)
     return "its array was submitted again, so it may be queued";
   for (const Path& entry : entries_under(run.path())) {
     const Path inside = entry.lexically_relative(run.path());
-    if (S_ISDIR(facts_of(entry).st_mode) && facts_of(entry).st_dev != facts_of(run.path()).st_dev) return inside.string() + " in it is on another disk";
-    const bool is_ours = inside == "run.json" || *inside.begin() == "fits" || *inside.begin() == "snapshot" || inside.string().starts_with(".partial-");
-    if (!is_ours && (inside.filename() == "run.json" || inside.filename() == ".git")) return "it holds " + inside.string();
+    if (S_ISDIR(facts_of(entry).st_mode) && facts_of(entry).st_dev != facts_of(run.path()).st_dev)
+      return inside.string() + " in it is on another disk";
+    const bool is_ours = inside == "run.json" || *inside.begin() == "fits" || *inside.begin() == "snapshot" ||
+                         inside.string().starts_with(".partial-");
+    if (!is_ours && (inside.filename() == "run.json" || inside.filename() == ".git"))
+      return "it holds " + inside.string();
   }
   if (const auto other = user_of(run.path(), run.path())) return other->string() + " uses it";
   const auto results = results_of(run);
@@ -177,7 +186,8 @@ Cleaning Cleaner::plan_for_ended(const runs::RunDirectory& run, bool wants_whole
   const auto obstacle = wants_whole ? why_not_whole(run) : std::nullopt;
   if (wants_whole && !obstacle) {
     const std::int64_t saved = runs::saved_steps(run);
-    return {true, {run.path()},
+    return {true,
+            {run.path()},
             !results_of(run).empty() ? "the whole run; its result was read back from its mirror"
             : saved > 0              ? fmt::format("the whole run, with its {} saved steps", saved)
                                      : "the whole run"};

@@ -10,7 +10,8 @@
 namespace gputrain::insight {
 
 /// The reason in the status of a run while it is being deleted.
-inline constexpr const char* kPartlyDeleted = "partly deleted by `gputrain clean`, which deletes the rest if you name it again";
+inline constexpr const char* kPartlyDeleted =
+    "partly deleted by `gputrain clean`, which deletes the rest if you name it again";
 
 /// What may be deleted of one run.
 struct Cleaning {

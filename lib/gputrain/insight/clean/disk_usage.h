@@ -29,7 +29,8 @@ class DiskUsage {
   std::map<std::pair<dev_t, ino_t>, File> shared_;
 };
 
-/// All that is in the folder `top`, at any depth. No link is followed, and what vanishes or cannot be read is passed over.
+/// All that is in the folder `top`, at any depth. No link is followed, and what vanishes or cannot be read is passed
+/// over.
 std::vector<Path> entries_under(const Path& top);
 
 }  // namespace gputrain::insight

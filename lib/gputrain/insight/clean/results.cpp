@@ -17,9 +17,9 @@ namespace {
 namespace fs = std::filesystem;
 
 bool is_bookkeeping(const std::string& name) {
-  constexpr std::array kNames = {"run.json", "status.json", "attempts.json", "metrics.jsonl", "sweep.json", "stop.json",
-                                 "job.sbatch", "report.html", "logs", "tensorboard", "evaluations", "config",
-                                 "snapshot", "fits", "wandb"};
+  constexpr std::array kNames = {"run.json",    "status.json", "attempts.json", "metrics.jsonl", "sweep.json",
+                                 "stop.json",   "job.sbatch",  "report.html",   "logs",          "tensorboard",
+                                 "evaluations", "config",      "snapshot",      "fits",          "wandb"};
   return name.starts_with('.') || std::ranges::count(kNames, name) > 0;
 }
 
@@ -47,13 +47,15 @@ std::vector<Path> results_of(const runs::RunDirectory& run) {
   for (const auto& [name, fit] : fits) {
     if (run.status().state != runs::State::finished && !has_final_weights(fit)) continue;
     for (const auto& entry : fs::directory_iterator(fit.path())) {
-      if (!is_bookkeeping(entry.path().filename()) && entry.path() != fit.checkpoints()) results.push_back(entry.path());
+      if (!is_bookkeeping(entry.path().filename()) && entry.path() != fit.checkpoints())
+        results.push_back(entry.path());
     }
     if (const auto all = runs::list_checkpoints(fit); !all.empty()) results.push_back(all.back().path);
     // A program that resumes by itself may use the same name for its folder.
     std::error_code missing;
     for (const auto& entry : fs::directory_iterator(fit.checkpoints(), missing)) {
-      if (!fs::exists(entry.path() / "manifest.json", missing) && !runs::is_set_aside(entry.path())) results.push_back(entry.path());
+      if (!fs::exists(entry.path() / "manifest.json", missing) && !runs::is_set_aside(entry.path()))
+        results.push_back(entry.path());
     }
   }
   std::ranges::sort(results);

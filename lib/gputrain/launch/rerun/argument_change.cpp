@@ -20,7 +20,9 @@ bool is_option_word(const std::string& word) {
 // NAME=VALUE, as Hydra and `env` take it.
 bool is_override(const std::string& word) {
   const std::string name = word.substr(0, word.find('='));
-  const auto is_plain = [](unsigned char c) { return std::isalnum(c) != 0 || std::string_view("_-./@+~").find(static_cast<char>(c)) != std::string_view::npos; };
+  const auto is_plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 || std::string_view("_-./@+~").find(static_cast<char>(c)) != std::string_view::npos;
+  };
   return !name.empty() && name[0] != '-' && std::ranges::all_of(name, is_plain) &&
          (name.size() < word.size() || (name[0] == '~' && name.find('/') == std::string::npos));
 }
@@ -165,7 +167,8 @@ std::string setting_name(const std::string& word) {
 ChangedProgram change_arguments(const Command& program, const Command& words, const std::vector<std::string>& dropped) {
   const Invocation call = parse_invocation(program);
   const auto has = [&](const char* text) { return call.entry.find(text) != std::string::npos; };
-  if (call.kind == Invocation::Kind::shell_text && !words.empty() && (call.arguments.empty() || !(has("$@") || has("$*")))) {
+  if (call.kind == Invocation::Kind::shell_text && !words.empty() &&
+      (call.arguments.empty() || !(has("$@") || has("$*")))) {
     throw InputError("the run's program is a line for the shell, which a new argument would not reach",
                      "copy the command that `gputrain rerun RUN --dry-run` prints, and change it yourself");
   }

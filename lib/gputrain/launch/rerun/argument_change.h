@@ -23,8 +23,8 @@ struct ChangedProgram {
   std::vector<Change> changes;
 };
 
-/// `program` without the settings that `dropped` names, and with those of `words` in place of their old values. A setting
-/// keeps its place and its spelling. Throws where it is unclear which words are its old value.
+/// `program` without the settings that `dropped` names, and with those of `words` in place of their old values. A
+/// setting keeps its place and its spelling. Throws where it is unclear which words are its old value.
 ChangedProgram change_arguments(const Command& program, const Command& words, const std::vector<std::string>& dropped);
 
 }  // namespace gputrain::launch

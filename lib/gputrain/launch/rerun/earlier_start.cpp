@@ -8,6 +8,7 @@
 #include "gputrain/core/text.h"
 #include "gputrain/launch/program.h"
 #include "gputrain/launch/shell_commands.h"
+#include "gputrain/launch/sweep/folder.h"
 #include "gputrain/launch/worker_settings.h"
 #include "gputrain/runs/attempts.h"
 #include "gputrain/runs/provenance.h"
@@ -50,7 +51,8 @@ bool read_setup_line(const std::string& line, EarlierStart& start) {
   } else if (line.starts_with(fmt::format("export {}=", kSnapshotVariable))) {
     start.snapshot = words.at(1).substr(words[1].find('=') + 1);
   } else {
-    return std::ranges::any_of(std::array{"cd ", "type module ", "conda=$(", "  { eval ", "export GPUTRAIN_", "export PATH=", "case $SLURM_ARRAY"},
+    return std::ranges::any_of(std::array{"cd ", "type module ", "conda=$(", "  { eval ", "export GPUTRAIN_",
+                                          "export PATH=", "case $SLURM_ARRAY"},
                                [&](const char* ours) { return line.starts_with(ours); });
   }
   return true;
@@ -65,13 +67,14 @@ void read_run_line(const std::string& text, const runs::RunDirectory& run, Earli
     own = words;
     is_listed = Path(words[4]).filename() == run.path().filename();
   }
-  if (own.empty()) throw InputError("the job.sbatch of " + run.path().string() + " does not call `gputrain run`", "submit it with sbatch");
+  if (own.empty())
+    throw InputError("the job.sbatch of " + run.path().string() + " does not call `gputrain run`",
+                     "submit it with sbatch");
   const bool is_single = std::filesystem::exists(run.path() / "job.sbatch");
   start.run_dir = is_single ? Path(own[4]) : Path(own[4]).parent_path() / run.path().filename();
   // The directives have the ranks and CPUs.
-  std::copy_if(own.begin() + 5, std::ranges::find(own, "--"), std::back_inserter(start.options), [](const auto& word) {
-    return !word.starts_with("--ranks") && !word.starts_with("--cpus-per-task=");
-  });
+  std::copy_if(own.begin() + 5, std::ranges::find(own, "--"), std::back_inserter(start.options),
+               [](const auto& word) { return !word.starts_with("--ranks") && !word.starts_with("--cpus-per-task="); });
   if (is_single || is_listed || start.element) return;
   start.has_resources = false;
   start.snapshot.clear();
@@ -109,7 +112,8 @@ void read_attempted(const runs::RunDirectory& run, EarlierStart& start) {
   if (status.has_mirror()) start.options.push_back("--mirror=" + status.mirror.destination);
   start.has_resources = !attempts.empty() || (status.world_size > 0 && !status.backend.empty());
   if (!start.has_resources) return;
-  const runs::Attempt last = attempts.empty() ? runs::Attempt{.ranks = status.world_size, .gpus = status.backend == "nccl" ? status.world_size : 0}
+  const runs::Attempt last = attempts.empty() ? runs::Attempt{.ranks = status.world_size,
+                                                              .gpus = status.backend == "nccl" ? status.world_size : 0}
                                               : attempts.back();
   if (last.nodes > 1 && status.job_id.empty()) start.options.push_back(fmt::format("--nnodes={}", last.nodes));
   if (!status.job_id.empty()) return;
@@ -137,7 +141,7 @@ EarlierStart read_earlier_start(const runs::RunDirectory& run) {
   EarlierStart start;
   start.program = formats::field(description, "command", Command{});
   start.directory = formats::text_field(description, "directory");
-  const bool is_in_sweep = std::filesystem::exists(run.path() / "sweep.json");
+  const bool is_in_sweep = sweep::is_sweep_run(run.path());
   const auto element = is_in_sweep ? std::nullopt : array_element(run);
   const Path script = (element || is_in_sweep ? run.path().parent_path() : run.path()) / "job.sbatch";
   if (const auto record = runs::read_launch(run)) {

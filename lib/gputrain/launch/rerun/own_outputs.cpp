@@ -24,7 +24,8 @@ struct ArgumentValue {
 ArgumentValue value_at(const Command& words, std::size_t index) {
   const std::string& word = words[index];
   const auto equals = word.find('=');
-  const bool follows_option = index > 0 && words[index - 1].starts_with('-') && words[index - 1].find('=') == std::string::npos;
+  const bool follows_option =
+      index > 0 && words[index - 1].starts_with('-') && words[index - 1].find('=') == std::string::npos;
   if (equals != std::string::npos && word.find('/') > equals)
     return {setting_name(word), word.substr(0, equals + 1), word.substr(equals + 1)};
   if (word.starts_with('-')) return {};
@@ -34,17 +35,20 @@ ArgumentValue value_at(const Command& words, std::size_t index) {
 // As in --output_dir, --run-dir, --ckpt-path, --logdir and hydra.run.dir.
 bool names_output(const std::string& name) {
   const auto words = core::words_of(core::replace_all(core::replace_all(core::lower_case(name), "-", " "), ".", " "));
-  const auto has_any = [&](const char* list) { return std::ranges::find_first_of(words, core::words_of(list)) != words.end(); };
+  const auto has_any = [&](const char* list) {
+    return std::ranges::find_first_of(words, core::words_of(list)) != words.end();
+  };
   if (has_any("init pretrained load from input data teacher")) return false;
   return has_any("o out output outputs outdir logdir savedir rundir workdir save results") ||
-         (has_any("run work log logs logging ckpt checkpoint checkpoints exp experiment default") && has_any("dir directory folder root")) ||
+         (has_any("run work log logs logging ckpt checkpoint checkpoints exp experiment default") &&
+          has_any("dir directory folder root")) ||
          name == "checkpoints";
 }
 
 bool names_place(const std::string& name) {
-  return names_output(name) || std::ranges::any_of(std::array{"dir", "path", "folder", "resume", "ckpt", "checkpoint"}, [&](const char* word) {
-           return core::lower_case(name).find(word) != std::string::npos;
-         });
+  return names_output(name) ||
+         std::ranges::any_of(std::array{"dir", "path", "folder", "resume", "ckpt", "checkpoint"},
+                             [&](const char* word) { return core::lower_case(name).find(word) != std::string::npos; });
 }
 
 Path joined_path(const Path& folder, const Path& inside) { return inside == "." ? folder : folder / inside; }
@@ -57,8 +61,9 @@ void check_shell_text(const Command& program, const Path& from) {
       std::string text = value_at(words, i).text;
       text.erase(0, text.find_first_not_of('>'));
       if (text.empty() || !path_within(text, from)) continue;
-      throw InputError(fmt::format("the run's line for the shell names {}, so the new run could write into the old one", text),
-                       "start it with `gputrain run`, and write $GPUTRAIN_RUN_DIR there");
+      throw InputError(
+          fmt::format("the run's line for the shell names {}, so the new run could write into the old one", text),
+          "start it with `gputrain run`, and write $GPUTRAIN_RUN_DIR there");
     }
   }
 }
@@ -71,7 +76,8 @@ std::optional<Path> path_within(const Path& path, const Path& folder) {
   std::error_code unreadable;
   const Path real = std::filesystem::weakly_canonical(core::absolute_path(path), unreadable);
   if (unreadable) return std::nullopt;
-  const Path by_links = real.lexically_relative(std::filesystem::weakly_canonical(core::absolute_path(folder), unreadable));
+  const Path by_links =
+      real.lexically_relative(std::filesystem::weakly_canonical(core::absolute_path(folder), unreadable));
   return !unreadable && core::stays_inside(by_links) ? std::optional(by_links) : std::nullopt;
 }
 
@@ -79,7 +85,8 @@ Command with_moved_folder(Command words, const Path& from, const Path& to) {
   for (std::size_t i = 0; i < words.size() && from != to; ++i) {
     const ArgumentValue value = value_at(words, i);
     const Path inside = Path(value.text).lexically_relative(from);
-    if (value.text.starts_with('/') && core::stays_inside(inside)) words[i] = value.prefix + joined_path(to, inside).string();
+    if (value.text.starts_with('/') && core::stays_inside(inside))
+      words[i] = value.prefix + joined_path(to, inside).string();
   }
   return words;
 }
@@ -106,12 +113,16 @@ void check_outputs_are_new(const Command& program, const Path& run, const std::s
     const ArgumentValue value = value_at(program, i);
     std::error_code missing;
     if (value.text.empty() || chosen.contains(value.name) || !names_output(value.name) ||
-        !(std::filesystem::is_directory(value.text, missing) || std::filesystem::is_regular_file(value.text, missing)) ||
+        !(std::filesystem::is_directory(value.text, missing) ||
+          std::filesystem::is_regular_file(value.text, missing)) ||
         path_within(value.text, run))
       continue;
     const std::string written = value.prefix.empty() ? program[i - 1] + " " : value.prefix;
-    throw InputError(fmt::format("the old run has {}{}, so the new one could overwrite what is there, or resume from it", written, value.text),
-                     fmt::format("add {}NEW_PLACE after the two dashes; to share it on purpose, give the same value there", written));
+    throw InputError(
+        fmt::format("the old run has {}{}, so the new one could overwrite what is there, or resume from it", written,
+                    value.text),
+        fmt::format("add {}NEW_PLACE after the two dashes; to share it on purpose, give the same value there",
+                    written));
   }
 }
 

@@ -10,8 +10,8 @@ namespace gputrain::launch {
 /// `path` from `folder`, if it is that folder or lies in it, by its name or through links.
 std::optional<Path> path_within(const Path& path, const Path& folder);
 
-/// `words` with each path in the folder `from` replaced by the same one in `to`. A path is a whole word, or follows "=".
-/// Only absolute paths count.
+/// `words` with each path in the folder `from` replaced by the same one in `to`. A path is a whole word, or follows
+/// "=". Only absolute paths count.
 Command with_moved_folder(Command words, const Path& from, const Path& to);
 
 /// `program` for the run in `to`, in which the arguments that name the run in `from` name `to`. The copies of code and

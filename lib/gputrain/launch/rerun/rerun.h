@@ -20,8 +20,8 @@ struct Rerun {
   std::vector<std::string> differences;
 };
 
-/// Works out the command that resumes `run`, or that starts a new one with `changes`. It moves this process to the run's
-/// working directory, and writes nothing.
+/// Works out the command that resumes `run`, or that starts a new one with `changes`. It moves this process to the
+/// run's working directory, and writes nothing.
 Rerun plan_rerun(const runs::RunDirectory& run, const cli::Arguments& arguments, const Command& changes,
                  const Environment& environment);
 

@@ -165,8 +165,9 @@ class SharedCode {
 };
 
 // Gives each run its folder, its copies of code and settings, and its description.
-void prepare_runs(BatchScript& script, const cli::Arguments& arguments, const std::map<int, runs::RunDirectory>& directories,
-                  const std::map<int, CommandChange>& changes, const Environment& environment) {
+void prepare_runs(BatchScript& script, const cli::Arguments& arguments,
+                  const std::map<int, runs::RunDirectory>& directories, const std::map<int, CommandChange>& changes,
+                  const Environment& environment) {
   const Path folder = script.script.parent_path();
   const bool is_sweep = script.array == BatchScript::Array::listed;
   // The runs of a sweep share one. Those that finished earlier keep theirs.
@@ -201,7 +202,8 @@ void prepare_runs(BatchScript& script, const cli::Arguments& arguments, const st
     facts["command"] = runs::command_without_secrets(run.program, environment);
     facts["code"] = is_sweep ? code.named_code(run.program) : code.all_code(run.program);
     facts["shared_code"] = is_sweep ? shared.keep(code.imported_code(run.program)) : Json();
-    facts["launch"] = runs::launch_json({"submit", options, run.directory, has_snapshot ? snapshot : Path()}, run.program, environment);
+    facts["launch"] = runs::launch_json({"submit", options, run.directory, has_snapshot ? snapshot : Path()},
+                                        run.program, environment);
     directory.describe(facts);
   }
   if (takes_snapshot) link_package_data(snapshot);
