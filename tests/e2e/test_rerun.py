@@ -160,7 +160,9 @@ def test_on_slurm_it_submits_the_same_resources_and_the_same_snapshot(cluster):
     Path("lib.py").write_text(SCRIPT)
     Path("fail").touch()
     python = shutil.which("python")
-    job, old = cluster.submit("--snapshot", "--time=7", "--mem=300M", "--comment=a b", "--", python, "t.py", "--lr=1")
+    job, old = cluster.submit(
+        "--snapshot", "--no-requeue", "--time=7", "--mem=300M", "--comment=a b", "--", python, "t.py", "--lr=1"
+    )
     assert cluster.wait_for_end(job, old)["state"] == "failed"
     Path("fail").unlink()
     Path("lib.py").write_text(SCRIPT.replace("first", "second"))
