@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import ROOT, read_json, run, started, status, wait_until
+from harness import ROOT, TOOLS, need, read_json, run, started, status, wait_until
 from small_runs import SCRIPT, contents, failed_run, fixture, script_run, steps
 
 
@@ -187,3 +187,61 @@ def test_on_slurm_it_submits_the_same_resources_and_the_same_snapshot(cluster):
     for variables in ("", "PATH=$(dirname $(type -P gputrain))"):  # the second cannot ask Slurm
         assert "has not ended" in cluster.shell(f"{variables} gputrain clean --yes {queued}", code=1).stdout
     assert status(queued)["state"] == "queued"
+
+
+@pytest.mark.slurm
+def test_on_slurm_a_run_of_a_sweep_or_an_array_keeps_its_snapshot_and_its_index(cluster):
+    Path("t.py").write_text("import os, sys; print('first', sys.argv[1:], os.environ.get('SLURM_ARRAY_TASK_ID'))")
+    program = f"--snapshot --time=7 -- {shutil.which('python')} t.py"
+    cluster.shell(f"gputrain sweep --run-dir=runs/s --set=lr=1,2 --submit --wait {program} --lr={{lr}}")
+    job, array = cluster.submit("--array=3", *program.split(), "--lr=1")
+    cluster.wait_for_end(job)
+    Path("t.py").write_text("raise SystemExit(1)")
+    edit("runs/s/lr=2/run.json", launch=None)  # as the first release left it
+    before = contents("runs/s"), contents(array)
+    olds = {"runs/s/lr=1": None, "runs/s/lr=2": None, array / "task-3": 3}
+    answers = [json.loads(cluster.shell(f"gputrain rerun --json {old} -- --lr 5").stdout) for old in olds]
+    for answer, index in zip(answers, olds.values(), strict=True):
+        cluster.wait_for_end(answer["job_id"])
+        [log] = Path(answer["run_dir"]).glob("logs/slurm-*")
+        assert f"first ['--lr=5'] {index}" in log.read_text()
+        assert "--time=00:07:00" in (log.parents[1] / "job.sbatch").read_text()
+    assert (contents("runs/s"), contents(array)) == before
+
+
+@pytest.mark.long
+def test_a_script_with_overrides_and_gputrain_run_is_changed_resumed_and_cleaned():
+    Path("t.py").write_text("""
+import os, sys, gputrain, torch
+
+config = dict(word.lstrip("+").split("=") for word in sys.argv[1:])
+os.makedirs(config["hydra.run.dir"], exist_ok=True)
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), float(config["lr"]))
+run = gputrain.Run(model, optimizer, checkpoint_steps=1)
+for epoch in run.epochs(1):
+    for batch in run.batches(torch.utils.data.DataLoader(torch.ones(6, 1))):
+        model(batch).sum().backward()
+        optimizer.step()
+        assert run.step < 4 or not os.path.exists("fail")
+print("trained with", config["lr"])
+""")
+    Path("fail").touch()
+    run("gputrain", "run", "--run-dir=a", "--", "python", "t.py", "+lr=0.1", "hydra.run.dir=a/hydra", code=1)
+    Path("fail").unlink()
+    before = contents("a")
+    assert "trained with 0.5" in rerun("a", "--run-dir=b", "--", "lr=0.5").stdout
+    assert contents("a") == before and Path("b/hydra").exists()
+    assert "trained with 0.1" in rerun("a").stdout and read_json("a/attempts.json")["attempts"][1]["from_step"] > 0
+    newest = steps("a")[-1]
+    run("gputrain", "clean", "--yes", "a", code=1)
+    assert steps("a") == [newest]
+
+
+def test_hydra_gets_the_new_value_and_the_new_directory():
+    need((TOOLS / "python").exists(), "Hydra")
+    Path("t.py").write_text("import hydra\nhydra.main(version_base=None)(lambda config: print(config))()\n")
+    run("gputrain", "run", "--run-dir=a", "--", TOOLS / "python", "t.py", "+lr=0.1", "+n=[1,2]", "hydra.run.dir=a")
+    before = contents("a")
+    assert "{'lr': 0.5, 'n': [1, 2]}" in rerun("a", "--run-dir=b", "--", "lr=0.5").stdout
+    assert contents("a") == before and Path("b/.hydra").exists()
