@@ -13,6 +13,7 @@
 #include "gputrain/models/networks.h"
 #include "gputrain/models/recompute.h"
 #include "gputrain/models/weights.h"
+#include "gputrain/models/with_parameters.h"
 #include "gputrain/train/autocast.h"
 #include "gputrain/train/command_line.h"
 #include "gputrain/train/data_parallel.h"

@@ -28,6 +28,7 @@ int make_mistake(gputrain::Group& group, const std::string& mistake) {
   gputrain::TrainerOptions options{.max_steps = 1, .precision = "fp32", .run_dir = "run"};
   options.graph = mistake.ends_with("graph");
   options.sync_batch_norm = mistake == "ragged-sync";
+  options.shard_parameters = mistake.ends_with("shares");
   options.skip_frozen = mistake.starts_with("frozen");
   if (mistake == "frozen-later") options.accept_change = {"parameters", "frozen-weights"};
   if (mistake == "custom-sharded") options.shard_optimizer = true;

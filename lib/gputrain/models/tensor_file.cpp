@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <fmt/format.h>
+#include <sys/mman.h>
 #include <torch/types.h>
+#include <unistd.h>
 
 #include "gputrain/core/error.h"
 #include "gputrain/core/mapped_file.h"
@@ -22,6 +24,14 @@ const std::map<std::string, torch::Dtype>& dtypes() {
       {"U8", torch::kUInt8},    {"BOOL", torch::kBool},   {"C64", torch::kComplexFloat}};
   return table;
 }
+
+/// What a view of a mapped file holds on to.
+struct MappedBytes {
+  std::shared_ptr<core::MappedFile> file;
+  std::string_view bytes;
+};
+
+void release_mapped_bytes(void* context) { delete static_cast<MappedBytes*>(context); }
 
 torch::Dtype dtype_named(const std::string& name) {
   for (int code = 0; code < c10::NumScalarTypes; ++code) {
@@ -107,7 +117,7 @@ void write_tensors(const Tensors& tensors, Metadata metadata, const std::functio
   }
   torch::Tensor dense;
   formats::write_safetensors(std::move(content), sink, [&](const formats::TensorRecord& record) {
-    dense.reset();
+    if (dense.defined()) forget_pages(std::exchange(dense, {}));
     dense = (fetch ? fetch(record.name) : tensors.at(record.name)).detach().cpu().contiguous();
     return std::string_view(static_cast<const char*>(dense.const_data_ptr()), dense.nbytes());
   });
@@ -126,8 +136,10 @@ TensorFile read_tensors(const Path& file) {
   formats::Safetensors content = formats::parse_safetensors(mapped->bytes(), file);
   TensorFile result{.metadata = std::move(content.metadata)};
   for (const formats::TensorRecord& record : content.tensors) {
-    const torch::Tensor view = torch::from_blob(
-        const_cast<char*>(record.bytes.data()), record.shape, [mapped](void*) {}, dtypes().at(record.dtype));
+    const torch::Tensor view = at::for_blob(const_cast<char*>(record.bytes.data()), record.shape)
+                                   .context(new MappedBytes{mapped, record.bytes}, release_mapped_bytes)
+                                   .options(dtypes().at(record.dtype))
+                                   .make_tensor();
     if (reinterpret_cast<std::uintptr_t>(record.bytes.data()) % view.element_size() == 0) {
       result.tensors[record.name] = view;
     } else {  // other writers need not align their tensors
@@ -136,6 +148,13 @@ TensorFile read_tensors(const Path& file) {
     }
   }
   return result;
+}
+
+void forget_pages(const torch::Tensor& tensor) {
+  const auto* mapped = tensor.storage().data_ptr().cast_context<MappedBytes>(release_mapped_bytes);
+  if (mapped == nullptr) return;
+  const std::size_t lead = reinterpret_cast<std::uintptr_t>(mapped->bytes.data()) % ::getpagesize();
+  ::madvise(const_cast<char*>(mapped->bytes.data()) - lead, lead + mapped->bytes.size(), MADV_DONTNEED);
 }
 
 TensorFile read_model_tensors(const Path& path, bool whole) {

@@ -38,6 +38,10 @@ struct TensorFile {
 /// Reads one safetensors file.
 TensorFile read_tensors(const Path& file);
 
+/// If `tensor` is a view of a mapped file, what has been read of it no longer counts as this process's memory. It keeps
+/// its values.
+void forget_pages(const torch::Tensor& tensor);
+
 /// Reads a model's weights: safetensors, a file from `torch.save`, an index of shards of either kind, or a folder that
 /// has one of these under Hugging Face's name for it. Safetensors are mapped, and not copied. `whole` is as for
 /// formats::read_torch_file. A file of another kind is an InputError that names the kind.

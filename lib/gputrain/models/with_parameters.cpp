@@ -4,6 +4,7 @@
 #include <torch/utils.h>
 
 #include "gputrain/models/parameter_shard.h"
+#include "gputrain/models/tensor_file.h"
 
 namespace gputrain {
 
@@ -14,8 +15,12 @@ models::ParameterShard* models::ParameterShard::of(const torch::Tensor& paramete
 
 void models::assign(const torch::Tensor& parameter, const torch::Tensor& value) {
   const torch::NoGradGuard no_grad;
-  if (ParameterShard* shard = ParameterShard::of(parameter)) return shard->assign(value);
-  parameter.copy_(value);
+  if (ParameterShard* shard = ParameterShard::of(parameter)) {
+    shard->assign(value);
+  } else {
+    parameter.copy_(value);
+  }
+  forget_pages(value);
 }
 
 torch::Tensor with_parameters(const std::vector<torch::Tensor>& parameters,

@@ -54,6 +54,7 @@ class CommandLine::Program : public app::Task {
     return usage;
   }
   TrainerOptions defaults() const override { return usual; }
+  bool can_shard_parameters() const override { return true; }
   void check(const cli::Arguments& arguments, const TrainerOptions& options) override {
     const TrainerOptions complete = read_own(arguments, options);
     for (const auto& callback : checks) callback(complete);

@@ -1,9 +1,12 @@
 #include "gputrain/train/evaluation.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include "gputrain/comm/communicator.h"
 #include "gputrain/data/loader.h"
 #include "gputrain/train/autocast.h"
 #include "gputrain/train/logged_values.h"
+#include "gputrain/train/shards/sharded_parameters.h"
 
 namespace gputrain::train {
 
@@ -61,6 +64,10 @@ std::optional<Trainer::Metrics> evaluate(const Setup& setup, const std::shared_p
                                          const std::function<bool()>& go_on) {
   comm::Communicator& ranks = setup.group.communicator();
   const TrainerOptions& options = setup.options;
+  if (setup.shards) setup.shards->prepare();
+  const auto after_an_error = c10::make_scope_exit([&] {
+    if (setup.shards) setup.shards->abandon();
+  });
   const Sampler sampler(dataset->size(), {.batch_size = evaluation_batch_size(setup), .shuffle = false});
   Loader loader(dataset, sampler,
                 {ranks.rank(), ranks.size(), ranks.device(), options.workers, {}, sampler.batches_left()});
@@ -75,12 +82,14 @@ std::optional<Trainer::Metrics> evaluate(const Setup& setup, const std::shared_p
     const auto share = std::ssize(sampler.samples(loader.position(), ranks.rank(), ranks.size()));
     const Batch batch = loader.next();
     samples += share;
+    if (setup.shards) setup.shards->begin(ShardedParameters::Pass::evaluation);
     for (const auto& [name, value] : share > 0 ? setup.metrics(batch) : std::map<std::string, Loss>{}) {
       if (!totals.contains(name))
         totals[name] = torch::zeros({2}, torch::device(ranks.device()).dtype(torch::kFloat64));
       totals[name][0].add_(value.sum.detach().squeeze());
       totals[name][1].add_(value.weight.detach().squeeze());
     }
+    if (setup.shards) setup.shards->finish();
     if (!go_on()) return std::nullopt;
   }
   Trainer::Metrics metrics = combine(ranks.channel(), totals, samples);

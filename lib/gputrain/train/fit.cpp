@@ -114,17 +114,23 @@ void Fit::save() {
 
   save_requested_ = false;
   since_save_.lap();
-  if (!writer_) return;
-  writer_->save(std::move(snapshot), step_,
-                {{"settings", settings_},
-                 {"automatic_precision", options_.precision == "auto"},
-                 {"epoch", position_.epoch},
-                 {"offset", position_.offset},
-                 {"window", stepper_->window()},
-                 {"values", values},
-                 {"best", best_.save()},
-                 {"pause_seconds", save_pause_.count()}},
-                stepper_->take_losses());
+  const std::shared_ptr<ShareStream> shares = snapshot.shares;
+  if (writer_) {
+    writer_->save(std::move(snapshot), step_,
+                  {{"settings", settings_},
+                   {"automatic_precision", options_.precision == "auto"},
+                   {"epoch", position_.epoch},
+                   {"offset", position_.offset},
+                   {"window", stepper_->window()},
+                   {"values", values},
+                   {"best", best_.save()},
+                   {"pause_seconds", save_pause_.count()}},
+                  stepper_->take_losses());
+  }
+  if (!shares) return;
+  shares->close();
+  save_pause_ = pause.elapsed();
+  since_save_.lap();
 }
 
 void Fit::train(Loader& loader) {

@@ -8,6 +8,7 @@
 #include "gputrain/models/tensor_file.h"
 #include "gputrain/runs/fits.h"
 #include "gputrain/train/run_logger.h"
+#include "gputrain/train/shards/parameter_share.h"
 
 namespace gputrain::train {
 
@@ -25,7 +26,10 @@ bool has_weights_of(const torch::nn::Module& model, const Path& file) {
   const models::Tensors now = models::state_of(model);
   return std::ranges::all_of(models::read_tensors(file).tensors, [&](const auto& saved) {
     const auto found = now.find(saved.first);
-    return found != now.end() && found->second.to(saved.second.options()).equal(saved.second);
+    if (found == now.end()) return false;
+    const ParameterShare* share = ParameterShare::of(found->second);
+    return share != nullptr ? share->matches(saved.second)
+                            : found->second.to(saved.second.options()).equal(saved.second);
   });
 }
 

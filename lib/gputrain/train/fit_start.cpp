@@ -8,6 +8,7 @@
 #include "gputrain/train/logged_values.h"
 #include "gputrain/train/own_loop/loop_options.h"
 #include "gputrain/train/settings.h"
+#include "gputrain/train/shards/sharded_parameters.h"
 
 namespace gputrain::train {
 
@@ -77,7 +78,10 @@ void Fit::agree_on_settings() {
   if (!validation_ && (options_.patience > 0 || options_.eval_every > 0 || !options_.best_metric.empty()))
     throw InputError("patience, best_metric and eval_every need validation, and this fit has none",
                      "give `fit` validation data, without --no-eval, or leave those out");
-  require_agreement(channel_, describe_model(*setup_.model), "the model");
+  std::vector<std::string> model = describe_model(*setup_.model);
+  model.emplace_back(setup_.shards ? "sharded parameters" : "whole parameters");
+  require_agreement(channel_, model, "the model");
+  if (setup_.shards) setup_.shards->prepare();
   settings_ = settings_of(setup_, *training_, validation_.get());
   std::vector<std::string> lines = {
       fmt::format("{} epochs or {} steps, saved every {}, logged every {}, {}validated, micro-batch {}{}",

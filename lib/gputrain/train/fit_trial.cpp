@@ -52,6 +52,7 @@ void Fit::run_trial(Loader& loader) {
   save();
   std::size_t gradient_bytes = 0;
   for (const Bucket& bucket : stepper_->replica().buckets()) gradient_bytes += bucket.gradients.nbytes();
+  if (setup_.shards) gradient_bytes *= comm_.size();
   trial.update(
       {{"pause_seconds", save_pause_.count()}, {"gradient_bytes", gradient_bytes}, {"ended", core::wall_time()}});
   if (comm_.accelerator() != nullptr) trial["peak_gpu_bytes"] = comm_.accelerator()->peak_bytes();

@@ -2,6 +2,7 @@
 
 #include "gputrain/core/error.h"
 #include "gputrain/formats/checksum.h"
+#include "gputrain/train/shards/parameter_share.h"
 
 namespace gputrain::train {
 
@@ -28,8 +29,11 @@ std::string frozen_digest(const Setup& setup) {
   constexpr std::int64_t kValues = 1021;
   formats::Checksum checksum;
   for (const auto& [name, parameter] : skipped_parameters(setup)) {
-    const torch::Tensor flat = parameter.reshape(-1);
-    const torch::Tensor sample = flat.slice(0, 0, flat.numel(), flat.numel() / kValues + 1).contiguous().cpu();
+    const std::int64_t stride = parameter.numel() / kValues + 1;
+    const ParameterShare* share = ParameterShare::of(parameter);
+    const torch::Tensor sample = share != nullptr
+                                     ? share->sample(stride)
+                                     : parameter.reshape(-1).slice(0, 0, parameter.numel(), stride).contiguous().cpu();
     checksum.add({static_cast<const char*>(sample.const_data_ptr()), sample.nbytes()});
   }
   return checksum.hex().substr(0, 12);

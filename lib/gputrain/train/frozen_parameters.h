@@ -9,7 +9,8 @@ namespace gputrain::train {
 /// The parameters and buffers that a checkpoint holds, under each of their names.
 models::Tensors state_to_save(const Setup& setup);
 
-/// Stands for the frozen parameters among a run's settings. It covers about a thousand values of each.
+/// Stands for the frozen parameters among a run's settings. It covers about a thousand values of each. All ranks
+/// call it.
 std::string frozen_digest(const Setup& setup);
 
 /// Throws an InputError if the checkpoint has a parameter that this run would skip, since it may have been trained.

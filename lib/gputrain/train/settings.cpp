@@ -18,6 +18,19 @@
 
 namespace gputrain::train {
 
+namespace {
+
+void check_sharding(const TrainerOptions& options) {
+  if (options.graph)
+    throw InputError("a graph cannot replay the gathering of sharded parameters", "leave out --graph");
+  if (options.compress_gradients)
+    throw InputError("the gradients of sharded parameters cannot be compressed", "leave out --compress-gradients");
+  if (options.shard_optimizer == false)
+    throw InputError("with sharded parameters the optimizer's state is sharded too", "leave out --shard-optimizer no");
+}
+
+}  // namespace
+
 void check_options(const TrainerOptions& options) {
   const auto require = [](bool holds, const char* name, const char* rule) {
     if (!holds)
@@ -51,6 +64,7 @@ void check_options(const TrainerOptions& options) {
                      "use up to 100 letters, digits and - _ . =, and begin with a letter or a digit");
   if (options.momentum != 0 && options.optimizer != "sgd")
     throw InputError("momentum is a setting of sgd alone", "add --optimizer sgd, or set beta1 instead");
+  if (options.shard_parameters) check_sharding(options);
   if (!options.deadline.empty()) core::parse_deadline(options.deadline, "the deadline", 0);
 }
 

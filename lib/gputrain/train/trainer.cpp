@@ -8,6 +8,7 @@
 #include "gputrain/train/gpu_monitor.h"
 #include "gputrain/train/logged_values.h"
 #include "gputrain/train/settings.h"
+#include "gputrain/train/shards/sharded_parameters.h"
 #include "gputrain/train/tuning.h"
 
 namespace gputrain {
@@ -34,9 +35,24 @@ namespace {
   if (says("map::at"))
     throw Error("a map lacks a key (map::at)", "in on_evaluation, use the names that set_metrics gives, without val_",
                 Error::Kind::permanent);
+  if (says(" is sharded, and has no values here"))
+    throw InputError(text.substr(0, text.find(". ")), "use it only inside a gputrain::with_parameters that lists it");
   if (says("view size is not compatible"))
     throw InputError(text, "use reshape or flatten in the model, or set TrainerOptions::channels_last to false");
   throw;
+}
+
+void place_model(train::Setup& setup) {
+  if (setup.options.shard_parameters) {
+    setup.shards = std::make_shared<train::ShardedParameters>(setup);
+    return;
+  }
+  if (std::ranges::any_of(setup.model->parameters(), train::ParameterShare::of)) {
+    throw InputError("an earlier Trainer has sharded this model's parameters",
+                     "set shard_parameters here too, or load that run's model.safetensors into a new model");
+  }
+  setup.model->to(setup.group.device());
+  if (setup.options.channels_last) train::use_channels_last(*setup.model);
 }
 
 }  // namespace
@@ -51,8 +67,7 @@ Trainer::Trainer(Group& group, std::shared_ptr<torch::nn::Module> model, LossFun
   state_->values = std::make_shared<train::LoggedValues>(group.device());
   state_->precision = train::agree_on_precision(group.communicator(), state_->options.precision);
   train::tune_process(group.communicator(), state_->options);
-  state_->model->to(group.device());
-  if (state_->options.channels_last) train::use_channels_last(*state_->model);
+  place_model(*state_);
   state_->metrics = [this](const Batch& batch) { return std::map<std::string, Loss>{{"loss", state_->loss(batch)}}; };
 }
 

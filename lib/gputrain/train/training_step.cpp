@@ -5,6 +5,7 @@
 #include "gputrain/kernels/gradient_hook.h"
 #include "gputrain/train/autocast.h"
 #include "gputrain/train/logged_values.h"
+#include "gputrain/train/shards/sharded_parameters.h"
 
 namespace gputrain::train {
 
@@ -59,6 +60,7 @@ void TrainingStep::compute_gradients(const StepInput& input) {
   std::vector<Batch> parts = micro_batches_.split(input);
   for (Batch& unexpanded : parts) {
     comm_.channel().enter("forward", false);
+    if (setup_.shards) setup_.shards->begin(ShardedParameters::Pass::training);
     const Batch part = expand_ ? expand_(unexpanded) : unexpanded;
     const bool is_checked = input.number == 1 && &unexpanded == &parts.front() && comm_.rank() == 0;
     const std::int64_t arrived = is_checked ? gradient_arrivals(replica_) : 0;

@@ -9,16 +9,11 @@ namespace gputrain::train {
 namespace {
 
 // A loss can still be finite when the weights no longer are.
-void require_finite(const Snapshot& snapshot, std::int64_t step, double first_loss) {
-  for (const auto& [name, tensor] : snapshot.model) {
-    if (!tensor.is_floating_point() || tensor.numel() == 0) continue;
-    // One pass with no temporary. A buffer, such as an attention mask, may hold infinities on purpose.
-    const double sum = tensor.sum().item<double>();
-    if (std::isfinite(sum)) continue;
-    const bool is_parameter = std::ranges::count(snapshot.parameters, name) > 0;
-    if (!(is_parameter ? ~tensor.isfinite() : tensor.isnan()).any().item<bool>()) continue;
-    throw NotFinite(fmt::format("{} is not finite at step {}, so that step is not saved", name, step), first_loss);
-  }
+bool has_blown_up(const Snapshot& snapshot, const std::string& name, const torch::Tensor& tensor) {
+  // One pass with no temporary. A buffer, such as an attention mask, may hold infinities on purpose.
+  if (!tensor.is_floating_point() || std::isfinite(tensor.sum().item<double>())) return false;
+  const bool is_parameter = std::ranges::count(snapshot.parameters, name) > 0;
+  return (is_parameter ? ~tensor.isfinite() : tensor.isnan()).any().item<bool>();
 }
 
 }  // namespace
@@ -64,7 +59,12 @@ Path CheckpointWriter::weights_of(std::int64_t step) const {
 void CheckpointWriter::write_checkpoint(const Snapshot& snapshot, std::int64_t step, const Json& state,
                                         std::optional<runs::Losses> losses) {
   const core::Stopwatch timer;
-  require_finite(snapshot, step, losses ? losses->first : NAN);
+  const auto fetch = [&](const models::Tensors* file, const std::string& name) {
+    torch::Tensor tensor = snapshot.shares ? snapshot.shares->fetch(file->at(name)) : file->at(name);
+    if (file != &snapshot.model || !has_blown_up(snapshot, name, tensor)) return tensor;
+    throw NotFinite(fmt::format("{} is not finite at step {}, so that step is not saved", name, step),
+                    losses ? losses->first : NAN);
+  };
   const Path partial = runs::begin_checkpoint(run_);
   try {
     Json files;
@@ -75,16 +75,20 @@ void CheckpointWriter::write_checkpoint(const Snapshot& snapshot, std::int64_t s
       formats::Checksum checksum;
       std::size_t bytes = 0;
       const models::Metadata metadata = tensors == &snapshot.model ? snapshot.metadata : models::Metadata();
-      models::write_tensors(*tensors, metadata, [&](std::string_view piece) {
+      const auto sink = [&](std::string_view piece) {
         checksum.add(piece);
         file.write(piece);
         bytes += piece.size();
         channel_.note_progress();
-      });
+      };
+      models::write_tensors(*tensors, metadata, sink, std::bind_front(fetch, tensors));
       file.sync();
       files[name] = {{"bytes", bytes}, {"xxh128", checksum.hex()}};
     }
     runs::commit_checkpoint(run_, partial, step, state, losses, files);
+  } catch (const NotFinite&) {
+    core::try_remove(partial);
+    throw;
   } catch (const Error& error) {
     core::try_remove(partial);
     throw Error(fmt::format("step {} is not saved, and the earlier checkpoints are kept: {}", step, error.what()),
@@ -95,6 +99,11 @@ void CheckpointWriter::write_checkpoint(const Snapshot& snapshot, std::int64_t s
 }
 
 void CheckpointWriter::save(Snapshot snapshot, std::int64_t step, Json state, std::optional<runs::Losses> losses) {
+  if (snapshot.shares) {
+    wait();
+    snapshot.complete();
+    return write_checkpoint(snapshot, step, state, losses);
+  }
   then([this, snapshot = std::make_shared<Snapshot>(std::move(snapshot)), step, state = std::move(state), losses] {
     snapshot->complete();
     write_checkpoint(*snapshot, step, state, losses);

@@ -21,6 +21,7 @@ class CheckpointWriter {
   /// The same, without waiting.
   void check();
 
+  /// A snapshot with shares is written at once, on this thread, since that takes collectives.
   void save(Snapshot snapshot, std::int64_t step, Json state, std::optional<runs::Losses> losses);
   /// Makes the weights of the checkpoint of `step` the best ones, if `score` is the highest so far. `metric` says what
   /// was scored, and is empty for the default. Scores of another metric are forgotten.

@@ -91,6 +91,27 @@ void TrainingState::capture_bucket(std::size_t index, Snapshot& snapshot, Copies
   add(has_average ? kUnaveraged : "", bucket.weights, are_left_alone);
 }
 
+void TrainingState::offer_shares(Snapshot& snapshot) {
+  snapshot.shares = std::make_shared<ShareStream>(setup_.group.communicator().channel());
+  const bool has_average = stepper_.average() != nullptr && stepper_.average()->has_started();
+  for (const Slot& slot : replica_.slots()) {
+    const auto offer = [&](const Tensor& flat) {
+      return snapshot.shares->add(slot.parameter, slot.view_in(flat), flat.scalar_type());
+    };
+    for (std::size_t moment = 0; moment < optimizer_.moment_names().size(); ++moment)
+      snapshot.optimizer[slot.name + "." + optimizer_.moment_names()[moment]] = offer(optimizer_.moment(moment, slot.bucket));
+    Tensor weights = offer(replica_.buckets()[slot.bucket].weights);
+    if (has_average)
+      snapshot.optimizer[slot.name + kUnaveraged] = std::exchange(weights, offer(stepper_.average()->shards()[slot.bucket]));
+    for (const std::string& name : slot.names) snapshot.model[name] = weights;
+  }
+  for (const auto& [name, tensor] : state_to_save(setup_)) {
+    const ParameterShare* share = ParameterShare::of(tensor);
+    if (share != nullptr && !snapshot.model.contains(name))
+      snapshot.model[name] = snapshot.shares->add(tensor, share->values(), share->own_dtype());
+  }
+}
+
 Snapshot TrainingState::capture(std::int64_t step, Position position, double lr) {
   const torch::NoGradGuard no_grad;
   stepper_.show_average(false);
@@ -98,7 +119,11 @@ Snapshot TrainingState::capture(std::int64_t step, Position position, double lr)
   Snapshot snapshot;
   // What only the update changes is copied during the next forward and backward pass.
   Copies later;
-  for (std::size_t index = 0; index < replica_.buckets().size(); ++index) capture_bucket(index, snapshot, later);
+  if (setup_.shards) {
+    offer_shares(snapshot);
+  } else {
+    for (std::size_t index = 0; index < replica_.buckets().size(); ++index) capture_bucket(index, snapshot, later);
+  }
   if (setup_.group.rank() != 0) return snapshot;
 
   snapshot.metadata = setup_.weights_metadata;
@@ -129,23 +154,38 @@ Snapshot TrainingState::capture(std::int64_t step, Position position, double lr)
 void TrainingState::restore_model(const models::Tensors& saved) {
   std::map<const void*, Tensor> masters;
   for (const Slot& slot : replica_.slots()) masters[slot.parameter.unsafeGetTensorImpl()] = slot.weights;
-  for (const auto& [name, tensor] : setup_.group.rank() == 0 ? state_to_save(setup_) : models::Tensors{}) {
-    masters.try_emplace(tensor.unsafeGetTensorImpl(), tensor)
-        .first->second.copy_(saved_as(saved, name, tensor.sizes()));
+  for (const auto& [name, tensor] : state_to_save(setup_)) {
+    const Tensor whole = setup_.group.rank() == 0 ? saved_as(saved, name, tensor.sizes()) : Tensor();
+    if (const ParameterShare* share = ParameterShare::of(tensor)) {
+      share->scatter(whole, share->values());
+    } else if (whole.defined()) {
+      masters.try_emplace(tensor.unsafeGetTensorImpl(), tensor).first->second.copy_(whole);
+    }
   }
   replica_.broadcast_from_rank_zero();
+}
+
+void TrainingState::load_moment(const Tensor& shard, const Bucket& bucket,
+                                const std::function<Tensor(const Slot&)>& source) {
+  const auto fill = [&](const Tensor& flat) {
+    for (const std::size_t place : bucket.slots) {
+      const Slot& slot = replica_.slots()[place];
+      const Tensor whole = setup_.group.rank() == 0 ? source(slot) : Tensor();
+      if (const ParameterShare* share = ParameterShare::of(slot.parameter)) {
+        share->scatter(whole, slot.view_in(flat));
+      } else if (whole.defined()) {
+        slot.view_in(flat).copy_(whole);
+      }
+    }
+  };
+  setup_.shards ? fill(shard) : strategy_.load_moment(shard, bucket, fill);
 }
 
 void TrainingState::restore_average(const models::Tensors& model) {
   WeightAverage& average = *stepper_.average();
   for (std::size_t index = 0; index < replica_.buckets().size(); ++index) {
-    const Bucket& bucket = replica_.buckets()[index];
-    strategy_.load_moment(average.shards()[index], bucket, [&](const Tensor& flat) {
-      for (const std::size_t place : bucket.slots) {
-        const Slot& slot = replica_.slots()[place];
-        slot.view_in(flat).copy_(saved_as(model, slot.name, slot.weights.sizes()));
-      }
-    });
+    load_moment(average.shards()[index], replica_.buckets()[index],
+                [&](const Slot& slot) { return saved_as(model, slot.name, slot.parameter.sizes()); });
   }
   average.mark_restored();
 }
@@ -158,9 +198,9 @@ void TrainingState::restore_optimizer(const models::Tensors& saved) {
   };
   for (std::size_t moment = 0; moment < optimizer_.moment_names().size(); ++moment) {
     for (std::size_t bucket = 0; bucket < replica_.buckets().size(); ++bucket) {
-      strategy_.load_moment(optimizer_.moment(moment, bucket), replica_.buckets()[bucket], [&](const Tensor& flat) {
-        for (const std::size_t slot : replica_.buckets()[bucket].slots)
-          load(slots[slot].name + "." + optimizer_.moment_names()[moment], slots[slot].view_in(flat));
+      load_moment(optimizer_.moment(moment, bucket), replica_.buckets()[bucket], [&](const Slot& slot) {
+        const std::string name = slot.name + "." + optimizer_.moment_names()[moment];
+        return saved.contains(name) ? saved_as(saved, name, slot.parameter.sizes()) : Tensor();
       });
     }
   }
@@ -211,6 +251,7 @@ std::int64_t TrainingState::bytes() const {
   const std::size_t moments = optimizer_.custom() != nullptr ? 2 : optimizer_.moment_names().size();
   for (const Bucket& bucket : replica_.buckets())
     total += bucket.weights.nbytes() * (1 + moments + (stepper_.average() != nullptr ? 1 : 0));
+  if (setup_.shards) total *= setup_.group.size();
   for (const Tensor& tensor : replica_.frozen()) total += setup_.options.skip_frozen ? 0 : tensor.nbytes();
   return static_cast<std::int64_t>(total);
 }

@@ -6,6 +6,7 @@
 
 #include "gputrain/data/sampler.h"
 #include "gputrain/models/tensor_file.h"
+#include "gputrain/train/checkpoint/share_stream.h"
 #include "gputrain/train/stepper.h"
 
 namespace gputrain::train {
@@ -21,6 +22,8 @@ struct Snapshot {
   std::vector<std::string> parameters;
   /// The writer runs this first. It makes, or on a GPU waits for, the copies that could be left until the next update.
   std::packaged_task<void()> complete;
+  /// Null unless the parameters are sharded. Then it has the values of those tensors, and all ranks must close it.
+  std::shared_ptr<ShareStream> shares;
 };
 
 /// Moves a run's state between the ranks and rank 0's host memory. All ranks make each call.
@@ -50,6 +53,12 @@ class TrainingState {
   std::packaged_task<void()> copy_on_side_stream(const Copies& copies);
   /// Adds the weights and the moments of one bucket.
   void capture_bucket(std::size_t index, Snapshot& snapshot, Copies& later);
+  /// The same for sharded parameters, frozen ones included.
+  void offer_shares(Snapshot& snapshot);
+  /// Fills this rank's shard of something that has a value for each weight. Rank 0's `source` gives it by the slot, or
+  /// an undefined tensor for zeros.
+  void load_moment(const torch::Tensor& shard, const Bucket& bucket,
+                   const std::function<torch::Tensor(const Slot&)>& source);
   void restore_average(const models::Tensors& model);
   void restore_model(const models::Tensors& saved);
   void restore_optimizer(const models::Tensors& saved);

@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "gputrain/kernels/gradient_hook.h"
+#include "gputrain/train/shards/sharded_parameters.h"
 
 namespace gputrain::train {
 
@@ -18,13 +19,17 @@ using When = comm::Communicator::Mode;
 Reducer::Reducer(Replica& replica, Mode mode, bool compress)
     : replica_(replica),
       comm_(replica.communicator()),
-      mode_(comm_.size() == 1 ? Mode::none : mode),
+      mode_(comm_.size() == 1 && mode != Mode::by_block ? Mode::none : mode),
       queues_(replica.buckets().size()) {
   for (const Bucket& bucket : replica.buckets()) {
-    const bool compresses = compress && mode_ != Mode::none && bucket.gradients.scalar_type() == torch::kFloat32;
+    const bool compresses = compress && sums_buckets() && bucket.gradients.scalar_type() == torch::kFloat32;
     compressed_.push_back(compresses ? torch::empty_like(bucket.gradients, torch::kBFloat16) : Tensor());
   }
   const auto& slots = replica.slots();
+  fresh_totals_ =
+      torch::ones({StepTotals::kUsers + std::ssize(slots)}, torch::device(comm_.device()).dtype(torch::kFloat64));
+  fresh_totals_.narrow(0, 0, StepTotals::kUsers).zero_();
+  if (mode_ == Mode::by_block) return;
   for (const Slot& slot : slots) {
     if (torch::autograd::impl::post_acc_grad_hooks(slot.parameter))
       throw InputError(slot.name + " is being trained by another DataParallel or Trainer", "wrap a model once");
@@ -33,12 +38,10 @@ Reducer::Reducer(Replica& replica, Mode mode, bool compress)
     torch::autograd::impl::set_post_acc_grad_hooks(
         slots[index].parameter, std::make_unique<kernels::GradientHook>([this, index] { take_gradient(index); }));
   }
-  fresh_totals_ =
-      torch::ones({StepTotals::kUsers + std::ssize(slots)}, torch::device(comm_.device()).dtype(torch::kFloat64));
-  fresh_totals_.narrow(0, 0, StepTotals::kUsers).zero_();
 }
 
 Reducer::~Reducer() {
+  if (mode_ == Mode::by_block) return;
   for (const Slot& slot : replica_.slots()) torch::autograd::impl::set_post_acc_grad_hooks(slot.parameter, nullptr);
 }
 
@@ -53,6 +56,9 @@ void Reducer::begin() {
   awaited_.clear();
   for (const Bucket& bucket : replica_.buckets()) awaited_.push_back(bucket.slots.size());
   started_ = 0;
+  if (mode_ == Mode::by_block) {
+    for (const Bucket& bucket : replica_.buckets()) bucket.gradients.zero_();
+  }
   totals_ = fresh_totals_.clone();
   in_step_ = true;
 }
@@ -76,7 +82,8 @@ void Reducer::backward(const Loss& loss, const Tensor& scale, bool is_last) {
   };
   offer_views(true);
   const auto withdraw = c10::make_scope_exit([&] { offer_views(false); });
-  sending_ = is_last && mode_ != Mode::none;
+  sending_ = is_last && sums_buckets();
+  if (mode_ == Mode::by_block) replica_.shards()->before_backward(sum);
   if (sum.requires_grad()) (scale.defined() ? sum * scale : sum).backward();
   sending_ = false;
   for (GradientQueue& queue : queues_) queue.flush();
@@ -125,12 +132,17 @@ void Reducer::start_sum(When when) {
 StepTotals Reducer::finish() {
   const torch::NoGradGuard no_grad;
   const auto& slots = replica_.slots();
+  if (mode_ == Mode::by_block) {
+    replica_.shards()->finish();
+    for (std::size_t index = 0; index < slots.size(); ++index)
+      filled_[index] = replica_.shards()->was_used(slots[index].parameter);
+  }
   for (std::size_t index = 0; index < slots.size(); ++index) {
     if (filled_[index]) continue;
     slots[index].gradient.zero_();
     totals_[StepTotals::kUsers + static_cast<std::int64_t>(index)].zero_();
   }
-  while (mode_ != Mode::none && started_ < replica_.buckets().size()) start_sum(When::background);
+  while (sums_buckets() && started_ < replica_.buckets().size()) start_sum(When::background);
   if (comm_.size() > 1) comm_.all_reduce(totals_);
   for (const auto& sum : std::exchange(sums_, {})) comm_.wait(sum);
   for (std::size_t index = 0; index < compressed_.size(); ++index) {
@@ -141,7 +153,7 @@ StepTotals Reducer::finish() {
 
   StepTotals reduced{totals_, filled_};
   // Only a rank that left a parameter unused has to ask, which on a GPU makes the host wait.
-  if (comm_.size() > 1 && std::ranges::count(filled_, false) > 0) {
+  if (comm_.size() > 1 && mode_ != Mode::by_block && std::ranges::count(filled_, false) > 0) {
     const comm::Channel::Waiting waiting(comm_.channel());
     const Tensor users = totals_.cpu();
     for (std::size_t index = 0; index < slots.size(); ++index)

@@ -30,6 +30,7 @@ class Reducer {
     all_reduce,      ///< Every rank gets all of each sum.
     reduce_scatter,  ///< Each gets its own range.
     none,            ///< The update reads the other ranks' gradients itself.
+    by_block,        ///< The replica's sharded parameters sum their own.
   };
 
   Reducer(Replica& replica, Mode mode, bool compress);
@@ -51,6 +52,7 @@ class Reducer {
 
  private:
   void take_gradient(std::size_t index);
+  bool sums_buckets() const { return mode_ == Mode::all_reduce || mode_ == Mode::reduce_scatter; }
   void start_sum(comm::Communicator::Mode when);
 
   Replica& replica_;

@@ -6,6 +6,7 @@
 
 #include "gputrain/models/batch_norm.h"
 #include "gputrain/train/ddp/agreement.h"
+#include "gputrain/train/shards/parameter_share.h"
 
 namespace gputrain::train {
 
@@ -32,20 +33,14 @@ bool is_stock_batch_norm(const torch::nn::Module& module) {
          module.as<BatchNorm3dImpl>() != nullptr;
 }
 
-// Those that autocast would cast anyway, unless another layer shares them.
-std::set<const void*> half_precision_parameters(const torch::nn::Module& model) {
-  std::map<const void*, int> owners;
-  std::set<const void*> chosen;
-  for (const torch::nn::Module* module : modules_of(model)) {
-    for (const Tensor& parameter : module->parameters(false)) {
-      const bool computes_in_half =
-          module->as<torch::nn::LinearImpl>() != nullptr || module->as<torch::nn::Conv2dImpl>() != nullptr;
-      if (computes_in_half && parameter.scalar_type() == torch::kFloat32)
-        chosen.insert(parameter.unsafeGetTensorImpl());
-      if (++owners[parameter.unsafeGetTensorImpl()] > 1) chosen.erase(parameter.unsafeGetTensorImpl());
-    }
-  }
-  return chosen;
+torch::Dtype own_dtype_of(const Tensor& tensor) {
+  const ParameterShare* share = ParameterShare::of(tensor);
+  return share != nullptr ? share->own_dtype() : tensor.scalar_type();
+}
+
+std::int64_t values_kept_of(const Tensor& parameter) {
+  const ParameterShare* share = ParameterShare::of(parameter);
+  return share != nullptr ? share->length() : parameter.numel();
 }
 
 void synchronize_batch_norm(torch::nn::Module& model, Group* group) {
@@ -83,11 +78,26 @@ std::vector<std::string> describe_model(const torch::nn::Module& model) {
   for (const auto& named : {model.named_parameters(), model.named_buffers()}) {
     for (const auto& item : named) {
       if (!item->defined()) continue;
-      lines.push_back(fmt::format("{} {} [{}]{}", item.key(), c10::toString(item->scalar_type()),
+      lines.push_back(fmt::format("{} {} [{}]{}", item.key(), c10::toString(own_dtype_of(*item)),
                                   fmt::join(item->sizes().vec(), ", "), item->requires_grad() ? "" : " fixed"));
     }
   }
   return lines;
+}
+
+std::set<const void*> half_precision_parameters(const torch::nn::Module& model) {
+  std::map<const void*, int> owners;
+  std::set<const void*> chosen;
+  for (const torch::nn::Module* module : modules_of(model)) {
+    for (const Tensor& parameter : module->parameters(false)) {
+      const bool computes_in_half =
+          module->as<torch::nn::LinearImpl>() != nullptr || module->as<torch::nn::Conv2dImpl>() != nullptr;
+      if (computes_in_half && own_dtype_of(parameter) == torch::kFloat32)
+        chosen.insert(parameter.unsafeGetTensorImpl());
+      if (++owners[parameter.unsafeGetTensorImpl()] > 1) chosen.erase(parameter.unsafeGetTensorImpl());
+    }
+  }
+  return chosen;
 }
 
 bool has_batch_norm(const torch::nn::Module& model) {
@@ -110,8 +120,11 @@ Replica::Replica(Group& group, std::shared_ptr<torch::nn::Module> model, const R
 Replica::~Replica() {
   if (options_.sync_batch_norm) synchronize_batch_norm(*model_, nullptr);
   for (const Slot& slot : slots_) {
-    if (!storage_.can_keep_parameters() || buckets_[slot.bucket].working.defined())
+    if (ParameterShare* share = ParameterShare::of(slot.parameter)) {
+      share->gradient.reset();
+    } else if (!storage_.can_keep_parameters() || buckets_[slot.bucket].working.defined()) {
       slot.parameter.set_data(slot.weights.to(slot.own_dtype, false, /*copy=*/true));
+    }
   }
 }
 
@@ -129,7 +142,7 @@ void Replica::plan_buckets() {
   constexpr std::int64_t kFirstBucketBytes = 1 << 20U;
   const auto halves = options_.half_weights ? half_precision_parameters(*model_) : std::set<const void*>{};
   for (const auto& [names, parameter] : trained_parameters(*model_))
-    slots_.push_back({.name = names[0], .parameter = parameter, .own_dtype = parameter.scalar_type(), .names = names});
+    slots_.push_back({.name = names[0], .parameter = parameter, .own_dtype = own_dtype_of(parameter), .names = names});
   for (const Tensor& parameter : model_->parameters()) {
     if (parameter.defined() && !parameter.requires_grad() &&
         std::ranges::none_of(frozen_, [&](const Tensor& other) { return other.is_same(parameter); }))
@@ -150,7 +163,7 @@ void Replica::plan_buckets() {
     auto& [bucket, length] = open[dtype];
     bucket.slots.push_back(index);
     slot.offset = length;
-    length += round_up(slot.parameter.numel(), kAlignment);
+    length += round_up(values_kept_of(slot.parameter), kAlignment);
     const std::int64_t limit =
         buckets_.empty() ? std::min(kFirstBucketBytes, options_.bucket_bytes) : options_.bucket_bytes;
     if (length * slot.parameter.element_size() >= limit && options_.split_into_buckets) close(dtype);
@@ -161,11 +174,17 @@ void Replica::plan_buckets() {
 void Replica::fill(Bucket& bucket, std::int64_t length, torch::Dtype working) {
   const torch::Dtype master = options_.masters && c10::elementSize(working) == 2 ? torch::kFloat32 : working;
   bucket.weights = storage_.allocate(length, master);
-  if (master != working) bucket.working = storage_.allocate(length, working);
+  if (master != working && options_.shards == nullptr) bucket.working = storage_.allocate(length, working);
   bucket.gradients = storage_.allocate_gradients(length, master, working);
   for (const std::size_t index : bucket.slots) {
     Slot& slot = slots_[index];
     slot.bucket = buckets_.size() - 1;
+    if (ParameterShare* share = ParameterShare::of(slot.parameter); share != nullptr && options_.shards != nullptr) {
+      slot.weights = bucket.weights.narrow(0, slot.offset, share->length());
+      share->gradient = slot.gradient = slot.view_in(bucket.gradients);
+      share->move_to(slot.weights);
+      continue;
+    }
     // Rank 0's bytes are copied as they lie, so all ranks need the same layout; the fused optimizers do too.
     const Tensor dense = slot.parameter.is_non_overlapping_and_dense() ? slot.parameter : slot.parameter.contiguous();
     slot.weights = bucket.weights.as_strided(dense.sizes(), dense.strides(), slot.offset);
@@ -201,9 +220,11 @@ void Replica::broadcast_buffers() {
 
 void Replica::broadcast_from_rank_zero() {
   const torch::NoGradGuard no_grad;
-  for (const Bucket& bucket : buckets_) storage_.broadcast_weights(bucket);
-  for (const Tensor& parameter : frozen_) {
-    if (options_.broadcast_frozen) group_.broadcast(parameter);
+  if (options_.shards == nullptr) {
+    for (const Bucket& bucket : buckets_) storage_.broadcast_weights(bucket);
+    for (const Tensor& parameter : frozen_) {
+      if (options_.broadcast_frozen) group_.broadcast(parameter);
+    }
   }
   broadcast_buffers();
   group_.barrier();

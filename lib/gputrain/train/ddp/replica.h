@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <torch/nn/module.h>
 #include <vector>
@@ -12,7 +13,10 @@
 
 namespace gputrain::train {
 
-/// One trained parameter's place in its bucket. The views have the parameter's shape and strides.
+class ShardedParameters;
+
+/// One trained parameter's place in its bucket. The views have the parameter's shape and strides, or if it is sharded
+/// those of this rank's share.
 struct Slot {
   std::string name;
   torch::Tensor parameter;
@@ -48,6 +52,8 @@ struct ReplicaOptions {
   /// Without it, there is one bucket for each type.
   bool split_into_buckets = true;
   bool broadcast_frozen = true;
+  /// With them, the buckets hold only this rank's shares.
+  ShardedParameters* shards = nullptr;
 };
 
 /// Where the buckets lie: in this rank's own memory, unless a derived class has another place. All ranks make each
@@ -83,13 +89,15 @@ class Replica {
 
   comm::Communicator& communicator() const { return group_.communicator(); }
   const torch::nn::Module& model() const { return *model_; }
+  /// Null unless the parameters are sharded.
+  ShardedParameters* shards() const { return options_.shards; }
   const std::vector<Slot>& slots() const { return slots_; }
   const std::vector<Bucket>& buckets() const { return buckets_; }
   const std::vector<torch::Tensor>& frozen() const { return frozen_; }
   /// The bytes of all the model's buffers.
   const torch::Tensor& flat_buffers() const { return flat_buffers_; }
 
-  /// Gives every rank rank 0's weights, frozen parameters and buffers.
+  /// Gives every rank rank 0's weights, frozen parameters and buffers. Shares stay as they are.
   void broadcast_from_rank_zero();
   void broadcast_buffers();
 
@@ -119,6 +127,8 @@ struct TrainedParameter {
 std::vector<TrainedParameter> trained_parameters(const torch::nn::Module& model);
 /// A line for each parameter and buffer: name, type, shape, and whether it is frozen.
 std::vector<std::string> describe_model(const torch::nn::Module& model);
+/// The float32 parameters that autocast would cast anyway, unless another layer shares them.
+std::set<const void*> half_precision_parameters(const torch::nn::Module& model);
 bool has_batch_norm(const torch::nn::Module& model);
 
 }  // namespace gputrain::train

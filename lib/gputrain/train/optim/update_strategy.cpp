@@ -14,6 +14,10 @@ void check_combinations(const Setup& setup) {
     throw InputError("a graph cannot replay a custom optimizer or an on_gradients callback",
                      "switch TrainerOptions::graph off, or leave out --graph");
   }
+  if (options.shard_parameters && runs_user_code_in_update(setup)) {
+    throw InputError("a custom optimizer or an on_gradients callback gets whole tensors, which shard_parameters rules out",
+                     "use sgd, adam or adamw, with groups and clip_norm, or leave the parameters whole");
+  }
   if (setup.make_optimizer && options.shard_optimizer.value_or(false)) {
     throw InputError("a custom optimizer gets whole tensors, so its state cannot be sharded",
                      "leave shard_optimizer unset, or use sgd, adam or adamw");
@@ -48,7 +52,7 @@ void UpdateStrategy::load_moment(const Tensor& shard, const Bucket& bucket, cons
 
 std::unique_ptr<UpdateStrategy> choose_strategy(const Setup& setup) {
   check_combinations(setup);
-  for (const auto make : {fused_cpu_strategy, sharded_optimizer_strategy}) {
+  for (const auto make : {sharded_parameters_strategy, fused_cpu_strategy, sharded_optimizer_strategy}) {
     if (auto strategy = make(setup)) return strategy;
   }
   return std::make_unique<UpdateStrategy>(setup.group.communicator());
@@ -59,9 +63,10 @@ ReplicaOptions replica_options(const Setup& setup, const UpdateStrategy& strateg
                                                     : setup.options.half_weights && setup.precision != torch::kFloat32;
   return {.sync_batch_norm = setup.options.sync_batch_norm,
           .masters = true,
-          .half_weights = halves ? std::optional(setup.precision) : std::nullopt,
+          .half_weights = halves && !setup.shards ? std::optional(setup.precision) : std::nullopt,
           .split_into_buckets = strategy.reduction() != Reducer::Mode::none,
-          .broadcast_frozen = !setup.options.skip_frozen};
+          .broadcast_frozen = !setup.options.skip_frozen,
+          .shards = setup.shards.get()};
 }
 
 }  // namespace gputrain::train

@@ -35,6 +35,7 @@ class UpdateStrategy : public BucketStorage {
 inline bool runs_user_code_in_update(const Setup& setup) { return setup.make_optimizer || !setup.on_gradients.empty(); }
 
 // Each of these is null unless it suits the run. The first that does is chosen.
+std::unique_ptr<UpdateStrategy> sharded_parameters_strategy(const Setup& setup);
 std::unique_ptr<UpdateStrategy> fused_cpu_strategy(const Setup& setup);
 std::unique_ptr<UpdateStrategy> sharded_optimizer_strategy(const Setup& setup);
 

@@ -14,6 +14,8 @@ class Task {
   virtual cli::Usage usage() const = 0;
   /// What the Trainer's options are unless the command line sets them. The help shows these.
   virtual TrainerOptions defaults() const { return {}; }
+  /// Whether its model marks its blocks with `with_parameters`. Only then is there a --shard-parameters.
+  virtual bool can_shard_parameters() const { return false; }
   /// Throws on each mistake that shows without a GPU and without reading the data. A real start calls it too.
   virtual void check(const cli::Arguments& arguments, const TrainerOptions& options) = 0;
   /// What only `--check` does, since the job may run on another machine.

@@ -17,6 +17,11 @@ namespace {
 cli::Usage usage_of(const Task& task) {
   cli::Usage usage = task.usage();
   std::ranges::copy(trainer_options(task.defaults()), std::back_inserter(usage.options));
+  if (task.can_shard_parameters()) {
+    usage.options.push_back(cli::switch_option(
+        "shard-parameters", "each rank keeps only its share of the weights, gradients and optimizer state",
+        task.defaults().shard_parameters));
+  }
   usage.options.insert(
       usage.options.end(),
       {{"wandb", "PROJECT",
@@ -48,7 +53,10 @@ cli::Arguments read_arguments(const Task& task, const Command& line) {
 }
 
 TrainerOptions checked_options(Task& task, const cli::Arguments& arguments) {
-  TrainerOptions options = read_trainer_options(arguments, task.defaults());
+  TrainerOptions options = task.defaults();
+  if (task.can_shard_parameters() && arguments.has("shard-parameters"))
+    options.shard_parameters = arguments.flag("shard-parameters");
+  options = read_trainer_options(arguments, std::move(options));
   const std::string project = arguments.text("wandb");
   if (arguments.has("wandb") && (project.empty() || project.find_first_of("/\\#?%:") != std::string::npos)) {
     throw InputError(fmt::format("--wandb is '{:.80}'", project),
