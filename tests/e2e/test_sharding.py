@@ -16,7 +16,7 @@ BYTES_A_WEIGHT = 16
 
 def test_sharded_runs_match_whole_ones_and_resume_on_other_ranks():
     on_ranks(2, *SUITE, "[sharding-begun]")
-    on_ranks(3, *SUITE, "[sharding],[sharding-resumed]")
+    on_ranks(3, *SUITE, "[sharding],[sharding-more],[sharding-resumed]")
 
 
 def test_sharding_works_over_mpi_and_on_one_rank():

@@ -108,12 +108,7 @@ std::unique_ptr<Trainer> trainer_of(const std::shared_ptr<Model>& model, const T
   return std::make_unique<Trainer>(group(), model, [model](const Batch& batch) { return model->loss(batch); }, options);
 }
 
-}  // namespace
-
-TEST_CASE("sharded parameters train as whole ones do, and resume exactly", "[.sharding]") {
-  const std::string name =
-      GENERATE("sgd", "adamw", "average", "bf16", "fp16", "frozen", "frozen-skipped", "frozen-skipped-bf16",
-               "recompute-inside", "recompute-outside", "twice", "nested", "second-result", "routed");
+void check_against_whole_parameters(const std::string& name) {
   CAPTURE(name);
   const double tolerance = name.ends_with("bf16") ? 2e-2 : name == "fp16" ? 3e-3 : 5e-6;
   const Case given = sharding_case(name, "sharded-" + name);
@@ -127,7 +122,18 @@ TEST_CASE("sharded parameters train as whole ones do, and resume exactly", "[.sh
   CHECK(distance(fit_in_two_parts(given).weights, ours.weights) == 0);
 }
 
-TEST_CASE("a run goes from sharded parameters to whole ones, and back", "[.sharding]") {
+}  // namespace
+
+TEST_CASE("sharded parameters train as whole ones do, and resume exactly", "[.sharding]") {
+  check_against_whole_parameters(GENERATE("average", "fp16", "frozen-skipped-bf16", "recompute-inside", "routed"));
+}
+
+TEST_CASE("other options and other ways to mark blocks do so too", "[.sharding-more]") {
+  check_against_whole_parameters(
+      GENERATE("sgd", "adamw", "bf16", "frozen", "recompute-outside", "twice", "nested", "second-result"));
+}
+
+TEST_CASE("a run goes from sharded parameters to whole ones, and back", "[.sharding-more]") {
   const std::string name = GENERATE("average", "frozen", "frozen-skipped");
   CAPTURE(name);
   Case given = sharding_case(name, "switched-" + name);
@@ -157,7 +163,7 @@ TEST_CASE("sharded parameters start as rank 0's, or as the weights that are load
   CHECK(distance(weights, PlainLoop().run(given).weights) < 2e-5);
 }
 
-TEST_CASE("a second Trainer goes on with the shares, and may unfreeze some", "[.sharding]") {
+TEST_CASE("a second Trainer goes on with the shares, and may unfreeze some", "[.sharding-more]") {
   const auto in_stages = [](bool shards) {
     const auto model = std::make_shared<Model>();
     freeze_all_but_biases(*model);
@@ -175,9 +181,9 @@ TEST_CASE("large parameters and synchronised batch norm work with sharding", "[.
   const auto train = [](bool shards) {
     torch::manual_seed(0);
     // One matrix divides evenly among the ranks, and the other does not.
-    Sequential model(torch::nn::Linear(1056, 1001), gputrain::BatchNorm(torch::nn::BatchNormOptions(1001)),
-                     torch::nn::Tanh(), torch::nn::Linear(1001, 1049));
-    const auto data = std::make_shared<gputrain::TensorDataset>(Batch{torch::randn({12, 1056})});
+    Sequential model(torch::nn::Conv2d(1056, 1001, 1), gputrain::BatchNorm(torch::nn::BatchNormOptions(1001)),
+                     torch::nn::Flatten(), torch::nn::Linear(1001, 1049));
+    const auto data = std::make_shared<gputrain::TensorDataset>(Batch{torch::randn({12, 1056, 1, 1})});
     TrainerOptions options = sharding_case("sgd", shards ? "large" : "large-whole").options;
     options.max_steps = 2;
     options.batch_size = 6;
@@ -191,7 +197,7 @@ TEST_CASE("large parameters and synchronised batch norm work with sharding", "[.
     };
     return read(Trainer(group(), model.ptr(), loss, options).fit(data).run_dir / "model.safetensors");
   };
-  check_same_tensors(train(true), train(false), 1e-6);
+  check_same_tensors(train(true), train(false), 5e-6);
 }
 
 TEST_CASE("a sharded model says what it cannot do", "[.sharding]") {

@@ -37,8 +37,12 @@ std::string precision_name(torch::Dtype dtype) {
 }
 
 void tune_process(comm::Communicator& ranks, const TrainerOptions& options) {
-  // glibc would hand large tensors back to the kernel at each step, and fault them in again at the next.
-  if (ranks.owns_process) {
+  if (ranks.owns_process && options.shard_parameters) {
+    // In glibc's heap, the blocks that come and go leave holes that add up to more than the whole model.
+    constexpr int kOwnMappingBytes = 512 << 10U;
+    ::mallopt(M_MMAP_THRESHOLD, kOwnMappingBytes);
+  } else if (ranks.owns_process) {
+    // glibc would hand large tensors back to the kernel at each step, and fault them in again at the next.
     ::mallopt(M_MMAP_MAX, 0);
     ::mallopt(M_TRIM_THRESHOLD, INT_MAX);
   }
