@@ -63,6 +63,8 @@ def test_a_gpu_of_four_needs_about_a_quarter_of_the_memory(simulator):
     whole = peaks(simulator.run(4, "whole", *program))[1]
     sharded = peaks(simulator.run(4, "sharded", *program, "--shard-parameters"))[1]
     assert sharded <= 0.35 * min(whole, 24 * 256**2 * BYTES_A_WEIGHT)
+    # Beside the shares: the block in use, the next one, its gradient, and the last gradient, which is being summed.
+    assert (sharded - 24 * 256**2 * BYTES_A_WEIGHT // 4) // (256**2 * 4) == 4
     expected = load_file("whole/model.safetensors")
     for name, found in load_file("sharded/model.safetensors").items():
         np.testing.assert_allclose(found, expected[name], atol=1e-4)

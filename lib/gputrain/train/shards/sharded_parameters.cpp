@@ -77,7 +77,6 @@ void ShardedParameters::adopt_parameters() {
     if (!item->defined() || !seen.insert(item->unsafeGetTensorImpl()).second) continue;
     ParameterShare& share = ParameterShare::make(item.key(), *item, ranks_);
     share.set_working_dtype(*item, halves.contains(item->unsafeGetTensorImpl()) ? setup_.precision : share.own_dtype());
-    share.number = shares_.size();
     shares_.push_back(&share);
     parameters_.push_back(*item);
   }
@@ -117,6 +116,7 @@ void ShardedParameters::end_pass() {
 }
 
 void ShardedParameters::finish() {
+  if (!pass_) begin(Pass::training);  // a rank without samples
   end_pass();
   used_ = exchange_.finish();
   abandon();
