@@ -47,7 +47,8 @@ int main(int argc, char** argv) {
     };
     gputrain::Trainer trainer(group, model, loss, options);
     gputrain::load_weights(*model, "start.safetensors");
-    const auto data = std::make_shared<gputrain::TensorDataset>(gputrain::Batch{torch::arange(8 * width).sin().view({8, -1})});
+    const auto data =
+        std::make_shared<gputrain::TensorDataset>(gputrain::Batch{torch::arange(8 * width).sin().view({8, -1})});
     const auto validation = std::make_shared<gputrain::TensorDataset>(gputrain::Batch{torch::ones({1, width})});
     const int code = trainer.fit(data, validation).exit_code();
     const auto* accelerator = group.communicator().accelerator();

@@ -52,7 +52,8 @@ const std::map<std::string, std::function<Tensor(Sequential&, const Tensor&)>>& 
       // As with experts, the data decide which blocks a rank runs.
       {"routed", [](Sequential& layer, const Tensor& state) {
          const Tensor chosen = (state.select(1, 0) > 0.3).nonzero().flatten();
-         return chosen.numel() == 0 ? state : state.index_copy(0, chosen, as_block(layer, state.index_select(0, chosen)));
+         return chosen.numel() == 0 ? state
+                                    : state.index_copy(0, chosen, as_block(layer, state.index_select(0, chosen)));
        }}};
   return styles;
 }
@@ -192,7 +193,8 @@ TEST_CASE("large parameters and synchronised batch norm work with sharding", "[.
     options.shard_parameters = shards;
     const auto loss = [&](const Batch& batch) {
       Tensor state = batch[0];
-      for (auto& layer : *model) state = with_parameters(layer.ptr()->parameters(), [&] { return layer.forward(state); });
+      for (auto& layer : *model)
+        state = with_parameters(layer.ptr()->parameters(), [&] { return layer.forward(state); });
       return Loss(state.square().mean(1).sum(), static_cast<double>(state.size(0)));
     };
     return read(Trainer(group(), model.ptr(), loss, options).fit(data).run_dir / "model.safetensors");
@@ -232,7 +234,8 @@ TEST_CASE("a sharded model says what it cannot do", "[.sharding]") {
       "is a view of first.0.weight");
   check_refused(
       [](Sequential& layer, const Tensor& state) {
-        return with_parameters(layer->parameters(), [&] { return state * layer->parameters()[0].detach().clamp_(0, 1); });
+        return with_parameters(layer->parameters(),
+                               [&] { return state * layer->parameters()[0].detach().clamp_(0, 1); });
       },
       "has changed first.0.weight");
   check_refused(

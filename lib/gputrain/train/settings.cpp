@@ -21,8 +21,7 @@ namespace gputrain::train {
 namespace {
 
 void check_sharding(const TrainerOptions& options) {
-  if (options.graph)
-    throw InputError("a graph cannot replay the gathering of sharded parameters", "leave out --graph");
+  if (options.graph) throw InputError("a graph cannot replay the gathering of sharded parameters", "leave out --graph");
   if (options.compress_gradients)
     throw InputError("the gradients of sharded parameters cannot be compressed", "leave out --compress-gradients");
   if (options.shard_optimizer == false)

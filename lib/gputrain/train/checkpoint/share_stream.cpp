@@ -5,7 +5,8 @@ namespace gputrain::train {
 using torch::Tensor;
 
 Tensor ShareStream::add(const Tensor& parameter, Tensor values, torch::Dtype dtype) {
-  entries_.push_back({ParameterShare::of(parameter), std::move(values), torch::empty({}, dtype).expand(parameter.sizes())});
+  entries_.push_back(
+      {ParameterShare::of(parameter), std::move(values), torch::empty({}, dtype).expand(parameter.sizes())});
   return entries_.back().stand_in;
 }
 

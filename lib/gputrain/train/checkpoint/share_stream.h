@@ -11,8 +11,8 @@ class ShareStream {
  public:
   explicit ShareStream(comm::Channel& channel) : channel_(channel) {}
 
-  /// Offers `values`, which are laid out like the share of `parameter`. All ranks add the same. The result stands for the whole tensor
-  /// in a snapshot: it has its shape, and the type `dtype`.
+  /// Offers `values`, which are laid out like the share of `parameter`. All ranks add the same. The result stands for
+  /// the whole tensor in a snapshot: it has its shape, and the type `dtype`.
   torch::Tensor add(const torch::Tensor& parameter, torch::Tensor values, torch::Dtype dtype);
   /// On rank 0: the whole tensor for such a stand-in. Any other tensor is given back as it is.
   torch::Tensor fetch(const torch::Tensor& tensor);

@@ -99,10 +99,12 @@ void TrainingState::offer_shares(Snapshot& snapshot) {
       return snapshot.shares->add(slot.parameter, slot.view_in(flat), flat.scalar_type());
     };
     for (std::size_t moment = 0; moment < optimizer_.moment_names().size(); ++moment)
-      snapshot.optimizer[slot.name + "." + optimizer_.moment_names()[moment]] = offer(optimizer_.moment(moment, slot.bucket));
+      snapshot.optimizer[slot.name + "." + optimizer_.moment_names()[moment]] =
+          offer(optimizer_.moment(moment, slot.bucket));
     Tensor weights = offer(replica_.buckets()[slot.bucket].weights);
     if (has_average)
-      snapshot.optimizer[slot.name + kUnaveraged] = std::exchange(weights, offer(stepper_.average()->shards()[slot.bucket]));
+      snapshot.optimizer[slot.name + kUnaveraged] =
+          std::exchange(weights, offer(stepper_.average()->shards()[slot.bucket]));
     for (const std::string& name : slot.names) snapshot.model[name] = weights;
   }
   for (const auto& [name, tensor] : state_to_save(setup_)) {

@@ -15,8 +15,9 @@ void check_combinations(const Setup& setup) {
                      "switch TrainerOptions::graph off, or leave out --graph");
   }
   if (options.shard_parameters && runs_user_code_in_update(setup)) {
-    throw InputError("a custom optimizer or an on_gradients callback gets whole tensors, which shard_parameters rules out",
-                     "use sgd, adam or adamw, with groups and clip_norm, or leave the parameters whole");
+    throw InputError(
+        "a custom optimizer or an on_gradients callback gets whole tensors, which shard_parameters rules out",
+        "use sgd, adam or adamw, with groups and clip_norm, or leave the parameters whole");
   }
   if (setup.make_optimizer && options.shard_optimizer.value_or(false)) {
     throw InputError("a custom optimizer gets whole tensors, so its state cannot be sharded",

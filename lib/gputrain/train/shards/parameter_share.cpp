@@ -62,8 +62,9 @@ void ParameterShare::set_working_dtype(const Tensor& parameter, torch::Dtype dty
   // It claims its size, so that it is the reading of a view that fails, with this message.
   absent_.storage().set_nbytes(absent_.nbytes());
   absent_.storage().unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
-      name_ + " is sharded, and has no values here. Use it only inside a gputrain::with_parameters that lists it. "
-              "The whole weights are in the run's model.safetensors");
+      name_ +
+      " is sharded, and has no values here. Use it only inside a gputrain::with_parameters that lists it. "
+      "The whole weights are in the run's model.safetensors");
   parameter.set_data(absent_);
 }
 

@@ -88,7 +88,9 @@ void ShardedParameters::adopt_parameters() {
 void ShardedParameters::prepare() {
   if (pass_) throw InputError("a sharded model is evaluated inside its own loss function", "do that in a callback");
   const torch::NoGradGuard no_grad;
-  const auto has_changed = [](const Tensor& parameter) { return parameter.defined() && !ParameterShare::of(parameter); };
+  const auto has_changed = [](const Tensor& parameter) {
+    return parameter.defined() && !ParameterShare::of(parameter);
+  };
   if (std::ranges::any_of(setup_.model->parameters(), has_changed)) adopt_parameters();
   std::vector<std::string> lines = describe_model(*setup_.model);
   for (const ParameterShare* share : shares_)

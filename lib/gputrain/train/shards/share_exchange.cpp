@@ -129,10 +129,8 @@ bool ShareExchange::round(const Numbers& now, const Numbers& next, bool is_done)
   RankRequest mine{.now = arriving_.contains(now) ? Numbers() : now, .next = next, .is_done = is_done};
   if (next == now || arriving_.contains(next)) mine.next.clear();
   for (const auto& [number, gradient] : gradients_) mine.gradients.push_back(number);
-  const std::vector<RankRequest> requests =
-      ranks_.channel().gather_and_decide(mine, [](const std::vector<Json>& all) {
-        return std::set<Json>(all.begin(), all.end());
-      });
+  const std::vector<RankRequest> requests = ranks_.channel().gather_and_decide(
+      mine, [](const std::vector<Json>& all) { return std::set<Json>(all.begin(), all.end()); });
 
   const auto drop_unless_wanted = [&](const auto& entry) {
     const bool is_wanted = entry.first == now || entry.first == next;
