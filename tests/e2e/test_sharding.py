@@ -43,6 +43,7 @@ def peaks(result):
     return np.array(found, np.int64).max(axis=0)
 
 
+@pytest.mark.long
 def test_no_rank_holds_the_whole_model_at_a_load_a_save_or_a_resume():
     def host_peak(run_dir, *program):
         return peaks(run("gputrain", "run", "--ranks", 4, "--run-dir", run_dir, "--", *program))[0]
