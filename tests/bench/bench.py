@@ -14,6 +14,7 @@ sys.path.append(str(Path(__file__).parents[1] / "support"))
 
 import cards  # noqa: E402
 import estimates  # noqa: E402
+import gpu_queue  # noqa: E402
 import gpu_training  # noqa: E402
 import language  # noqa: E402
 import long_runs  # noqa: E402
@@ -35,6 +36,7 @@ PARTS = {
     "scale": scale.scale,
     "long-runs": long_runs.long_runs,
     "estimates": estimates.estimates,
+    "queue": gpu_queue.gpu_queue,
 }
 # These make their own model and data.
 LANGUAGE_PARTS = {"language": language.language, "sharding": language.sharding}

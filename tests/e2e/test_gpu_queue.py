@@ -197,7 +197,7 @@ def test_an_idle_card_is_marked_and_its_run_says_so_until_it_works_again(stack):
     server.start(ANA, "notebook", "--gpus", 2, "--idle-after", "1s")
     wait_until(lambda: [card["run"]["idle"] for card in server.cards()] == [False, True])
     assert re.search(r"\n1 .* IDLE +notebook", server.run(BEN, "gpus").stdout)
-    assert "GPU 1 has been idle for 1s" in server.run(ANA, "status", "notebook").stdout
+    assert "GPU 1 has been idle for over 1s" in server.run(ANA, "status", "notebook").stdout
     assert Path("notebook/logs/run.log").read_text().count("GPU 1 has been idle") == 1
     gpus({"utilization": 90}, {"utilization": 5})
     wait_until(lambda: not status("notebook").get("reason") and not server.cards()[1]["run"]["idle"])

@@ -15,6 +15,7 @@ from language_data import tiny_tokenizer, write_json_lines
 from language_models import write_random_model
 from manual import PAGES, Page, Shell, commands_of
 from safetensors.numpy import load_file
+from shared_server import DAY_SCRIPT, NIGHT_SCRIPT, Server
 
 from slurm import LMOD, STUDENT, as_user
 
@@ -161,22 +162,42 @@ def test_cluster(page, downloads, lab):
     assert sorted(re.findall(r"rank (\d) has 0,1", page.follow(shell))) == ["0", "1"]
 
 
-def test_shared_server(page, lab):
-    page.change({r"(?=-- gputrain-train)": "--gpus 0 "})
-    Path("train.py").write_text(SCRIPT)
+def test_shared_server(page, stack):
+    page.change({"(?=-- jupyter)": "--idle-after 2s ", "jupyter lab": "sleep 600"})
+    server = Server(stack, *[{}] * 4)
+    student, postdoc = server.log_in({"student": {"train.py": DAY_SCRIPT}, "postdoc": {"finetune.py": NIGHT_SCRIPT}})
+
+    def holders():
+        return sorted(card["run"]["user"] for card in server.cards() if card["run"])
+
+    def states():
+        return [status(run).get("state") for run in Path("student/runs/lr").glob("lr=*")]
+
+    assert page.follow(student, before="notebook").count("free") == 4
+    wait_until(lambda: sum(status(run).get("step", 0) > 1 for run in Path("student/runs/lr").glob("lr=*")) == 4)
+    page.follow(postdoc, before="gputrain gpus")
+    wait_until(lambda: holders() == ["postdoc"] * 3 + ["student"])
+    gpus(*[{"utilization": 0 if card["run"]["name"] == "notebook" else 97} for card in server.cards()])
+    wait_until(lambda: any(card["run"]["idle"] for card in server.cards()))
+    shown = page.follow(student, before="runs/notebook")
+    assert re.search(r"postdoc .* IDLE +notebook", shown) and re.search(r"postdoc .* (2h59m|3h00m) +- +big", shown)
+    assert len(re.findall(r"\n\d +student +1 .* preemptible +lr/lr=", shown)) == shown.count("waiting for GPUs") == 3
+    assert "has been idle" in page.follow(postdoc, before="--table")
+    wait_until(lambda: holders() == ["postdoc"] * 2 + ["student"] * 2)
+    Path("night").touch()
+    wait_until(lambda: states() == ["finished"] * 6 and not holders())
+    assert re.search(r"RUN .*\nlr=0.01 +finished(?s:.*)gave its GPUs back", page.follow(student, before="clean"))
+    page.follow(student, before="--nnodes")
+    wait_until(lambda: status("student/runs/closer").get("state") == "finished")
+    assert len(list(Path("student/runs/lr/lr=0.01/checkpoints").iterdir())) == 1
+    page.take("--nnodes")  # the next test has two machines
+
+
+def test_several_machines_without_slurm(lab):
     Path("my-trainer").write_text("#!/bin/sh\necho rank $RANK of $WORLD_SIZE meets at $MASTER_ADDR\n")
     Path("my-trainer").chmod(0o755)
-    Path("fashion-mnist").mkdir()
-    for split_name in ("train", "t10k"):
-        Path(f"fashion-mnist/{split_name}-images-idx3-ubyte").write_bytes(idx_bytes(noise(40, 28, 28)))
-        Path(f"fashion-mnist/{split_name}-labels-idx1-ubyte").write_bytes(idx_bytes(noise(40) % 10))
     env = stand_in_gpus(4)
-    shell = lab.server("n1", env)
-    assert page.follow(shell, before="sweep").count("free") == 4
-    wait_until(lambda: status("runs/big").get("state") == "finished")
-    assert Path("runs/big/logs/rank-1.log").read_text().count("GPU-") == 2
-    assert len(re.findall(r"\nlr=\S+ +finished", page.follow(shell, before="--nnodes"))) == 4
-    line, other = page.take(), lab.server("n2", env)
+    line, shell, other = commands_of(ROOT / "docs/shared-server.md")[-1], lab.server("n1", env), lab.server("n2", env)
     other.type(line.replace("--node-rank 0", "--node-rank 1") + "\n")
     ranks = re.findall(r"rank (\d) of 8 meets at gpu-a", shell.enter(line) + other.output())
     assert sorted(ranks) == list("01234567")

@@ -48,7 +48,7 @@ void GpuHolding::find_idle_cards() {
   }
   if (std::exchange(ticket.idle, idle) == idle) return;
   const std::string reason = idle.empty() ? ""
-                                          : fmt::format("{} {} {} been idle for {}", idle.size() > 1 ? "GPUs" : "GPU",
+                                          : fmt::format("{} {} {} been idle for over {}", idle.size() > 1 ? "GPUs" : "GPU",
                                                         fmt::join(numbers, ", "), idle.size() > 1 ? "have" : "has",
                                                         core::format_duration(request_.idle_after));
   if (idle.empty()) {
