@@ -155,6 +155,8 @@ TEST_CASE("expected starts follow the ends that are known") {
   server.join("e", 3, 2);
   server.join("f", 4, 1);
   CHECK(expected_starts(server, 50) == std::map<std::string, double>{{"d", 200}, {"e", 500}});
+  server["e"].work_left = 30;
+  CHECK(expected_starts(server, 50).at("f") == 530);
 }
 
 TEST_CASE("waiters that do not take their turns are passed over, even if they keep changing their tickets") {

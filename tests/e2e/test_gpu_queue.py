@@ -104,7 +104,6 @@ def test_the_trainer_resumes_exactly_after_giving_its_gpu_back(simulator):
     train = split("gputrain-train --model mlp --data generated --epochs 12 --log-every 1")
     with started("gputrain", "run", "--devices", 0, "--preemptible", "--run-dir", "loan", "--", *train) as borrower:
         wait_until(lambda: status("loan").get("step"))
-        worker = ["gputrain", "run", "--devices", 0, "--wait"]
         with contextlib.ExitStack() as stack:
             cards = [card["uuid"] for card in json.loads(run("gputrain", "gpus", "--json").stdout)]
             post_ticket(stack, "", {"cards": cards[:1], "queued": 1})
@@ -112,7 +111,7 @@ def test_the_trainer_resumes_exactly_after_giving_its_gpu_back(simulator):
         assert borrower.wait(240) == 0
     first, second = read_json("loan/attempts.json")["attempts"]
     assert 0 < first["saved_step"] == second["from_step"] < status("loan")["total_steps"]
-    run(*worker, "--run-dir", "plain", "--", *train)
+    run("gputrain", "run", "--devices", 0, "--run-dir", "plain", "--", *train)
     assert Path("loan/model.safetensors").read_bytes() == Path("plain/model.safetensors").read_bytes()
 
 

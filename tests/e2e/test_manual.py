@@ -9,7 +9,7 @@ from shlex import split
 
 import pytest
 from harness import BUILD, ROOT, TOOLS, gpus, need, run, status, wait_until
-from image_sets import class_folders, idx_bytes, noise, write_cifar
+from image_sets import class_folders, write_cifar
 from lab import Lab
 from language_data import tiny_tokenizer, write_json_lines
 from language_models import write_random_model

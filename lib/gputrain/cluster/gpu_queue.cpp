@@ -66,6 +66,7 @@ void QueuePlace::join() {
 void QueuePlace::queue_again() {
   // Another number of ranks would not give the same result.
   if (ticket_.takes_all) request_.count = static_cast<int>(ticket_.cards.size());
+  ticket_.work_left = std::max(ticket_.ends - core::wall_time(), 0.0);
   join();
 }
 

@@ -163,6 +163,8 @@ void end_run(QueueState& state, const std::string& id) {
 void start_run(QueueState& state, const std::string& id, const std::vector<int>& cards, double now) {
   Ticket& ticket = *std::ranges::find(state.tickets, id, &Ticket::id);
   ticket.started = now;
+  if (ticket.work_left > 0 && (ticket.ends == 0 || now + ticket.work_left < ticket.ends))
+    ticket.ends = now + ticket.work_left;
   ticket.cards.clear();
   for (const int i : cards) {
     state.cards[i].use = Card::Use::claimed;

@@ -9,7 +9,7 @@
 namespace gputrain::cluster {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Ticket, name, queued, cards, count, takes_all, preemptible, limit,
-                                                overtaken, started, ends, leaving, idle)
+                                                overtaken, started, ends, work_left, leaving, idle)
 
 namespace {
 
@@ -32,8 +32,8 @@ std::string without_controls(const std::string& name) {
 bool is_sound(const Ticket& ticket) {
   constexpr double kYear3000 = 3.25e10;
   const auto is_time = [](double time) { return time >= 0 && time < kYear3000; };
-  return is_time(ticket.queued) && is_time(ticket.started) && is_time(ticket.ends) && ticket.count >= 1 &&
-         ticket.count <= kMaxGpus && ticket.limit >= 0 && ticket.overtaken >= 0;
+  return is_time(ticket.work_left) && is_time(ticket.queued) && is_time(ticket.started) && is_time(ticket.ends) &&
+         ticket.count >= 1 && ticket.count <= kMaxGpus && ticket.limit >= 0 && ticket.overtaken >= 0;
 }
 
 }  // namespace

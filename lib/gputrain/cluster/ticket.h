@@ -32,6 +32,8 @@ struct Ticket {
   double started = 0;
   /// When it expects to end; 0 if that is not known.
   double ends = 0;
+  /// For a waiter that has run before: how many seconds of work it has left. Otherwise 0.
+  double work_left = 0;
   /// It is saving, in order to give its cards back.
   bool leaving = false;
   /// Those of its cards that have done nothing for a long time.

@@ -100,10 +100,10 @@ bool Allocation::wait_for_gpus(StopMonitor& stops, const runs::RunDirectory* run
     try {
       gpus_ = queue_place_->take();
     } catch (const cluster::GpusBusy& busy) {
-      const std::string why = fmt::format("place {} in the queue; {}", queue_place_->place(), busy.what());
-      if (said.empty()) core::log_notice("waiting: " + why);
-      if (run != nullptr && said != why) run->set_state(runs::State::queued, "waiting for GPUs: " + why);
-      said = why;
+      const std::string place = fmt::format("place {} in the queue", queue_place_->place());
+      if (said.empty()) core::log_notice(fmt::format("waiting at {}: {}", place, busy.what()));
+      if (run != nullptr && said != place) run->set_state(runs::State::queued, "waiting for GPUs: " + place);
+      said = place;
       core::wait_readable(stops.fd(), queue_place_->pause());
     }
   }

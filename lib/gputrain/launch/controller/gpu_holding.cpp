@@ -47,10 +47,11 @@ void GpuHolding::find_idle_cards() {
     return;  // whether the run can go on without an answer from the driver is for its ranks to say
   }
   if (std::exchange(ticket.idle, idle) == idle) return;
-  const std::string reason = idle.empty() ? ""
-                                          : fmt::format("{} {} {} been idle for over {}", idle.size() > 1 ? "GPUs" : "GPU",
-                                                        fmt::join(numbers, ", "), idle.size() > 1 ? "have" : "has",
-                                                        core::format_duration(request_.idle_after));
+  const std::string reason =
+      idle.empty()
+          ? ""
+          : fmt::format("{} {} {} been idle for over {}", idle.size() > 1 ? "GPUs" : "GPU", fmt::join(numbers, ", "),
+                        idle.size() > 1 ? "have" : "has", core::format_duration(request_.idle_after));
   if (idle.empty()) {
     core::log_notice("the GPUs are working again");
   } else {
