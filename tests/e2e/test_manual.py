@@ -186,7 +186,8 @@ def test_shared_server(page, stack):
     wait_until(lambda: holders() == ["postdoc"] * 2 + ["student"] * 2)
     Path("night").touch()
     wait_until(lambda: states() == ["finished"] * 6 and not holders())
-    assert re.search(r"RUN .*\nlr=0.01 +finished(?s:.*)gave its GPUs back", page.follow(student, before="clean"))
+    assert re.search(r"RUN .*\nlr=0.01 +finished(?s:.*)train.py --lr 0.01", page.follow(student, before="clean"))
+    assert sum("gave its GPUs" in file.read_text() for file in Path("student/runs/lr").glob("*/attempts.json")) == 3
     page.follow(student, before="--nnodes")
     wait_until(lambda: status("student/runs/closer").get("state") == "finished")
     assert len(list(Path("student/runs/lr/lr=0.01/checkpoints").iterdir())) == 1
