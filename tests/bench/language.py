@@ -60,7 +60,7 @@ class Tuning:
     def seconds_to_start(self, side):
         def once():
             began = time.time()
-            (line,) = dataclasses.replace(self, log_every=1).lines(side, "text.tokens", 1)
+            (line,) = dataclasses.replace(self, text_rows=1, log_every=1).lines(side, "text.tokens", 1)
             return line["time"] - line["step_seconds"] - began
 
         return Figures([once() for _ in range(self.sides.repeats)])
