@@ -88,6 +88,7 @@ class LanguageModelling : public Task {
   bool trains(const cli::Arguments& arguments) const override {
     return !arguments.flag("evaluate") && !arguments.has("merge");
   }
+  bool can_shard_parameters() const override { return true; }
   int run(Group& group, const cli::Arguments& arguments, TrainerOptions options) override;
 
  private:

@@ -100,6 +100,19 @@ def test_ranks_micro_batches_and_recompute_change_only_the_rounding(rank):
 
 
 @pytest.mark.parametrize("rank, result", [(4, "adapter"), (0, "model")])
+def test_sharding_changes_only_the_rounding_and_resumes_on_other_ranks(rank, result):
+    train = [*EXACT, "--lora-rank", rank, "--optimizer", "sgd", "--momentum", 0.9, "--lr", 0.3, "--clip-norm", 0.5]
+    run(*train, "--max-steps", 7, "--run-dir", "whole")
+    on_ranks(3, "shards", *train, "--shard-parameters", "--max-steps", 3, "--micro-batch", 1, "--recompute")
+    on_ranks(2, "shards", *train, "--shard-parameters", "--max-steps", 7)
+    name = f"{result}/{'adapter_' * (rank > 0)}model.safetensors"
+    assert largest_difference(weights("whole", name), weights("shards", name)) < 1e-5
+    start = ["--adapter" if rank else "--model", f"shards/{result}", "--shard-parameters"]
+    printed = on_ranks(2, "evaluation", *EXACT, *start, "--lora-rank", rank, "--evaluate", "--json").stdout
+    assert json.loads(printed)["val_loss"] == pytest.approx(metrics("whole")[-1]["val_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("rank, result", [(4, "adapter"), (0, "model")])
 def test_a_resumed_run_gives_the_same_bytes_and_the_mirror_gets_them(rank, result):
     train = [*TRAIN, "--precision", "bf16", "--lora-rank", rank]
     run(*train, "--max-steps", 9, "--run-dir", "whole")
@@ -149,6 +162,7 @@ def test_the_check_says_from_the_config_alone_what_would_fit():
     assert re.search("this run needs about .* and this machine's", answer.stderr)
     options = re.search(r"on cards of 24 GB: add (.*) \(", answer.stderr)[1].split()
     assert json.loads(run(*check, *options).stdout)["gpu_bytes"] <= 24e9 < estimate["gpu_bytes"]
+    assert re.search(r"80 GB: use \d GPUs and add .*--shard-parameters", run(*check, "--lora-rank", 0).stderr)
 
 
 def test_plan_gives_the_estimate_and_report_the_tokens():

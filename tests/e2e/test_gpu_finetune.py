@@ -27,7 +27,10 @@ def test_logits_and_gradients_are_those_of_the_cpu(gpu, case, precision, bound):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rank, options", [(4, ["--recompute"]), (0, ["--precision", "fp16"])])
+@pytest.mark.parametrize(
+    "rank, options",
+    [(4, []), (0, ["--precision", "fp16"]), (4, ["--shard-parameters", "--recompute"]), (0, ["--shard-parameters"])],
+)
 def test_training_follows_the_cpu(gpu, rank, options):
     train = [*TRAIN, "--epochs", 1, "--lora-rank", rank, "--optimizer", "sgd", "--lr", 0.1]
     on_ranks(1, "cpu", *train, "--precision", "fp32")
@@ -45,15 +48,15 @@ def test_a_resumed_run_gives_the_same_bytes(gpu):
 
 @pytest.mark.gpu
 @pytest.mark.long_when_simulated
-@pytest.mark.parametrize("options", [[], ["--lora-rank", 0, "--recompute"]])
-def test_the_estimate_is_near_the_peak(gpu, options):
+@pytest.mark.parametrize("ranks, options", [(1, []), (1, ["--lora-rank", 0, "--recompute"]), (2, ["--lora-rank", 0, "--shard-parameters"])])
+def test_the_estimate_is_near_the_peak(gpu, ranks, options):
     """The allowance for CUDA itself is outside the allocator, so it is left out."""
     layers, rows = (4, 2) if gpu.simulated else (30, 8)
     write_random_model("smollm2", {**SMOLLM2_CONFIG, "num_hidden_layers": layers})
     train = [*TRAIN, "--model", "smollm2", "--data", write_full_rows("full", 3 * rows, 512), "--seq-len", 512, *options]
     train += ["--batch-size", rows, "--lr", 1e-5, "--no-eval"]
-    estimate = json.loads(run(*train, "--check", "--json").stdout)
-    gpu.run(1, "run", *train)
+    estimate = json.loads(run(*train, "--check", "--json", env={"GPUTRAIN_CHECK_RANKS": ranks}).stdout)
+    gpu.run(ranks, "run", *train)
     peak = metrics("run")[-1]["peak_gpu_bytes"]
     print(estimate, peak)
     assert 0.7 * (estimate["gpu_bytes"] - estimate["overhead_bytes"]) < peak < estimate["gpu_bytes"] - 0.5e9

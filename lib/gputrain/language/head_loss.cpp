@@ -45,9 +45,9 @@ struct HeadLoss : torch::autograd::Function<HeadLoss> {
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     require_first_order();
     const variable_list saved = context->get_saved_variables();
-    // In float32, since a loss scale need not fit float16.
+    // In float32, since a loss scale need not fit float16. In place, since the head may be gigabytes.
     const auto scaled = [&](const Tensor& unit) {
-      return unit.defined() ? unit.to(torch::kFloat32) * gradients[0] : unit;
+      return unit.defined() ? unit.to(torch::kFloat32).mul_(gradients[0]) : unit;
     };
     return {scaled(saved[0]), scaled(saved[1]), {}, {}};
   }
