@@ -48,7 +48,9 @@ def test_a_resumed_run_gives_the_same_bytes(gpu):
 
 @pytest.mark.gpu
 @pytest.mark.long_when_simulated
-@pytest.mark.parametrize("ranks, options", [(1, []), (1, ["--lora-rank", 0, "--recompute"]), (2, ["--lora-rank", 0, "--shard-parameters"])])
+@pytest.mark.parametrize(
+    "ranks, options", [(1, []), (1, ["--lora-rank", 0, "--recompute"]), (2, ["--lora-rank", 0, "--shard-parameters"])]
+)
 def test_the_estimate_is_near_the_peak(gpu, ranks, options):
     """The allowance for CUDA itself is outside the allocator, so it is left out."""
     layers, rows = (4, 2) if gpu.simulated else (30, 8)

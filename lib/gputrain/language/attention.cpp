@@ -36,7 +36,8 @@ Attention::Attention(const TokenBatch& batch, std::int64_t window, torch::Dtype 
   for (std::size_t next = 0; next < batch.lengths.size();) {
     const std::size_t first = next;
     std::int64_t length = batch.lengths[next++];
-    while (next < batch.lengths.size() && length + batch.lengths[next] <= kMostTokensUnderOneMask) length += batch.lengths[next++];
+    while (next < batch.lengths.size() && length + batch.lengths[next] <= kMostTokensUnderOneMask)
+      length += batch.lengths[next++];
     if (next > first + 1 || (window_ > 0 && length > window_)) {
       spans_.push_back({1, length, attention_mask(batch.positions.narrow(0, begin, length), window_, dtype)});
     } else if (!spans_.empty() && spans_.back().length == length && !spans_.back().mask.defined()) {
@@ -76,9 +77,9 @@ Tensor Attention::operator()(const Tensor& queries, const Tensor& keys, const Te
       return piece.unflatten(0, {span.count, span.length}).transpose(1, 2);
     };
     const bool is_masked = span.mask.defined();
-    const Tensor output = at::scaled_dot_product_attention(
-        by_head(q[index]), by_head(k[index]), by_head(v[index]), is_masked ? std::optional(span.mask) : std::nullopt,
-        /*dropout_p=*/0.0, /*is_causal=*/!is_masked);
+    const Tensor output = at::scaled_dot_product_attention(by_head(q[index]), by_head(k[index]), by_head(v[index]),
+                                                           is_masked ? std::optional(span.mask) : std::nullopt,
+                                                           /*dropout_p=*/0.0, /*is_causal=*/!is_masked);
     outputs.push_back(output.transpose(1, 2).reshape({sizes[index], -1}));
   }
   return outputs.size() == 1 ? outputs[0] : torch::cat(outputs);

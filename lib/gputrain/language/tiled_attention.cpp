@@ -63,7 +63,8 @@ struct AttendInTiles : torch::autograd::Function<AttendInTiles> {
 TiledAttention::TiledAttention(const std::vector<std::int64_t>& lengths, std::int64_t window) {
   // The most keys that come before a tile's first query. Every mask is a part of the one for such a tile.
   const std::int64_t reach = (window > 0 ? window : std::ranges::max(lengths)) - 1;
-  const Tensor distance = torch::arange(reach, reach + kQueriesOfTile).unsqueeze(1) - torch::arange(reach + kQueriesOfTile);
+  const Tensor distance =
+      torch::arange(reach, reach + kQueriesOfTile).unsqueeze(1) - torch::arange(reach + kQueriesOfTile);
   const Tensor widest =
       torch::zeros(distance.sizes()).masked_fill_((distance < 0).logical_or_(distance > reach), -INFINITY);
   std::int64_t begin = 0;
@@ -71,7 +72,8 @@ TiledAttention::TiledAttention(const std::vector<std::int64_t>& lengths, std::in
     for (std::int64_t first = 0; first < length; first += kQueriesOfTile) {
       const std::int64_t count = std::min(kQueriesOfTile, length - first), before = std::min(first, reach);
       Tile& tile = tiles_.emplace_back(Tile{begin + first - before, begin + first, begin + first + count});
-      if (before > 0 || count > reach + 1) tile.mask = widest.narrow(0, 0, count).narrow(1, reach - before, before + count);
+      if (before > 0 || count > reach + 1)
+        tile.mask = widest.narrow(0, 0, count).narrow(1, reach - before, before + count);
     }
     begin += length;
   }
