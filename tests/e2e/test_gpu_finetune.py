@@ -1,4 +1,4 @@
-"""gputrain-finetune on GPUs, against the CPU, which the other tests compare with transformers. It needs no tokenizer."""
+"""gputrain-finetune on GPUs, against the CPU, which the other tests compare with transformers."""
 
 import json
 from pathlib import Path
