@@ -52,7 +52,7 @@ int show_data(const cli::Arguments& arguments) {
   if (arguments.rest().size() != 1) throw InputError("data takes one path", "see `gputrain data --help`");
   // Images in a format that is not read are then listed with the corrupt ones.
   images::Reading reading{.seed = static_cast<std::uint64_t>(*arguments.integer("seed", 0, INT64_MAX)),
-                          .skip_corrupt = arguments.flag("verify"),
+                          .skip_corrupt = arguments.flag("verify") || arguments.flag("skip-corrupt"),
                           .checks_pixels = !arguments.flag("verify")};
   read_reading_options(arguments, reading);
   images::Collection data = images::open_collection(arguments.rest()[0], reading);

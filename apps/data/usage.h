@@ -15,6 +15,7 @@ inline cli::Usage data_usage() {
                    .examples = {"gputrain data photos", "gputrain data --verify --labels train.csv train_images"},
                    .rest = cli::Usage::Rest::words};
   usage.options.insert(usage.options.end(), {{"seed", "N", "decides which images are held out", "0"},
+                                             {"skip-corrupt", "", "accept images in a format that is not read"},
                                              {"verify", "", "decode every image; the exit code is 1 if one is corrupt"},
                                              {"json", "", "print JSON, for scripts"}});
   return usage;

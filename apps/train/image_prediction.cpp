@@ -7,6 +7,8 @@ namespace gputrain::app {
 
 namespace {
 
+constexpr std::string_view kCsvHeader = "file,class,probability\n";
+
 struct Prediction {
   std::string file;
   std::string name;
@@ -91,7 +93,7 @@ void predict(Group& group, const cli::Arguments& arguments, const ImageWeights& 
     });
   }
   const auto write_table = [&](const auto& write) {
-    write("file,class,probability\n");
+    write(kCsvHeader);
     for_each([&](const Prediction& one) {
       write(fmt::format("{},{},{:.4f}\n", csv_cell(one.file), csv_cell(one.name), one.probability));
     });
@@ -103,6 +105,11 @@ void predict(Group& group, const cli::Arguments& arguments, const ImageWeights& 
   if (const auto status = std::filesystem::symlink_status(file, absent); exists(status) && !is_regular_file(status))
     throw InputError(fmt::format("--csv {} is not a plain file", file.string()),
                      "name a file, or give - to print the table");
+  if (const std::string start = exists(file, absent) ? core::read_part(file, 0, kCsvHeader.size()) : "";
+      !start.empty() && start != kCsvHeader) {
+    throw InputError(fmt::format("--csv {} would replace a file that holds no predictions", file.string()),
+                     "name another file, or remove that one first");
+  }
   core::replace_file(
       file, [&](core::OutputFile& output) { write_table([&](std::string_view line) { output.write(line); }); });
   Notices().note(fmt::format("wrote {} to {}", core::counted(found.images->size(), "prediction"), file.string()));

@@ -45,6 +45,15 @@ double crop_of(const std::string& augment, int height, int width) {
   return augment == "resized-crop" && height == width ? Description::kTrimmed : 1;
 }
 
+/// Such weights would give every image the first class.
+void require_finite(const models::Match& match, const Path& file) {
+  for (const auto& [name, tensor] : match.tensors) {
+    if (!tensor.is_floating_point() || tensor.to(torch::kFloat32).isfinite().all().item<bool>()) continue;
+    throw InputError(fmt::format("{} holds NaN or infinite values in {}", file.string(), name),
+                     "use weights that were saved before the training diverged");
+  }
+}
+
 /// The count in a fingerprint such as "180 images, 9f2c...".
 double images_in(const std::string& fingerprint) {
   return core::parse_number(fingerprint.substr(0, fingerprint.find(' '))).value_or(0);
@@ -177,6 +186,7 @@ void ImageWeights::load_to_train(Network& network, const ImageData& data, const 
       match.notices.push_back(fmt::format("put the outputs of the head '{}' into the order of the classes", head));
     }
   }
+  require_finite(match, file_);
   notices_.note(models::apply_match(network, match, file_));
 
   if (!names_classes() || description_->split.kind != "hold-out" || data.split != "hold-out") return;
@@ -201,6 +211,7 @@ std::shared_ptr<Network> ImageWeights::load_to_use(const ImageSetup& setup,
                                  network->head(), classes.size()),
                      "give the --data with the classes that it was trained on, or fine-tune it on these first");
   }
+  require_finite(match, file_);
   notices_.note(models::apply_match(*network, match, file_));
   if (!names_classes()) {
     notices_.warn(

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 from harness import BUILD, ROOT, run
-from image_sets import class_folders, files, opened, refused, understood
+from image_sets import class_folders, files, opened, picture, refused, save, understood
+from PIL import Image
 
 PETS = "{cat,dog,fox}/{0,1}.jpg"
 BOTH = dict.fromkeys(["cat", "dog", "fox"], (2, 2))
@@ -131,6 +132,7 @@ def test_a_class_or_labels_in_a_form_that_is_not_read_are_named():
     assert "0.dcm" in refused("d/owl")
     files("d/cat/9.heic", text=b"\0\0\0\x18ftypheic")
     assert "9.heic is HEIC" in refused("d")
+    assert understood("d", "--skip-corrupt").classes == list(BOTH)
 
 
 def test_names_that_look_the_same_are_the_same():
@@ -220,3 +222,61 @@ def test_the_launcher_alone_says_that_it_reads_no_images():
     Path("bin").mkdir()
     shutil.copy(BUILD / "bin/gputrain", "bin")
     assert "only the launcher is installed" in run("bin/gputrain", "data", "d", code=2).stderr
+
+
+def test_masks_beside_their_images_are_named():
+    files("d/{benign,malignant}/{a (1),b,c_mask,b_masked,b_segment}.png")
+    assert not understood("d").warnings
+    files("d/benign/{a (1)_mask,a (1)_mask_1}.png", "d/malignant/b-GT.tif")
+    assert "3 files that may be masks, such as benign/a (1)_mask.png beside a (1).png" in understood("d").said
+    files("table.csv", text="file,label\nbenign/b.png,benign\nmalignant/b.png,malignant\n")
+    assert not understood("d", "--labels", "table.csv", *ALL).warnings
+
+
+def test_validation_images_that_are_copies_of_training_images_are_named():
+    class_folders("d/train", ["cat", "dog"])
+    for name in ("cat", "dog"):
+        save(picture(10, 12), f"d/val/{name}/0.png")
+    assert not understood("d").warnings
+    shutil.copy("d/train/dog/1.png", "d/val/dog")
+    expected = "include 1 of the 3 validation images that were checked, such as 1.png"
+    assert expected in understood("d").said
+    assert expected in understood("d/train", "--val-data", "d/val").said
+    assert not understood("d", "--val-data", "none").warnings
+
+
+@pytest.mark.parametrize(
+    ("classes", "words"),
+    [
+        ("cat,dog,Unlabeled", "include 'Unlabeled'\n"),
+        ("cat,cat - Copy,hard copy", "include 'cat - Copy'\n"),
+        ("cat,dog,-,?", "include '-' and '?'\n"),
+        ("-1,0,1,2", "include '-1'\n"),
+        ("input,target", "pairs of images"),
+    ],
+)
+def test_classes_that_are_probably_none_are_named(classes, words):
+    files(f"d/{{{classes}}}/{{0,1}}.jpg")
+    assert words in understood("d").said
+
+
+@pytest.mark.parametrize("classes", ["+,-", "-1,0,1"])
+def test_signs_are_classes(classes):
+    files(f"d/{{{classes}}}/{{0,1}}.jpg")
+    assert not understood("d", *ALL).warnings
+
+
+def test_splits_under_unknown_names_have_a_remedy():
+    files(f"d/{{entrenamiento,prueba}}/{PETS}")
+    assert "one as --data and another as --val-data" in refused("d")
+    assert understood("d/entrenamiento", "--val-data", "d/prueba").counts == BOTH
+
+
+@pytest.mark.parametrize("ink", ["black", "white"])
+def test_drawings_that_are_only_in_the_alpha_channel_are_named(ink):
+    drawing = Image.new("RGB", (4, 4), ink)
+    drawing.putalpha(picture(4, 4).convert("L"))
+    for name in ("d/cat/0.png", "d/dog/0.png"):
+        save(drawing, name)
+    assert f"are all {ink}\nthe alpha channel" in understood("d").said
+    assert f"are all {ink}" in understood("d", "--verify").said

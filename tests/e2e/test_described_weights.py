@@ -13,7 +13,7 @@ from browser import evaluate as in_browser
 from harness import ROOT, metrics, run, weights
 from PIL import Image
 from safetensors import safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 COLOURS = {"ant": (200, 40, 40), "bee": (40, 200, 40), "cat": (40, 40, 200)}
 TRAIN = "--model cnn --image-size 8 --normalize imagenet --seed 42 --hold-out 0.2 --batch-size 16 --max-steps 24"
@@ -81,6 +81,24 @@ def test_predict_needs_only_the_weights_and_its_table_holds_only_text(trained):
         assert [row[:2] for row in csv.reader(file)] == [["file", "class"], ["'=1+1.png", "bee"], ['a,"b".png', "cat"]]
     shutil.copy("run/best.safetensors", "alone.safetensors")
     assert tool("--weights alone.safetensors --predict new --csv -").stdout == Path("out.csv").read_text()
+
+
+def test_csv_replaces_only_earlier_predictions(trained):
+    labels = "file,label\nbee0.png,bee\n"
+    Path("labels.csv").write_text(labels)
+    assert "holds no predictions" in tool("--weights run --predict fresh --csv labels.csv", code=2).stderr
+    assert Path("labels.csv").read_text() == labels
+    Path("out.csv").write_text("file,class,probability\nold.png,ant,1.0000\n")
+    tool("--weights run --predict fresh --csv out.csv")
+    assert len(Path("out.csv").read_text().splitlines()) == 8
+
+
+@pytest.mark.parametrize("use", ["--predict fresh", "--evaluate --data fresh", "--data photos --run-dir more"])
+def test_weights_with_nan_are_refused(trained, use):
+    tensors = load_file("run/model.safetensors")
+    tensors["fc2.bias"][1] = np.nan
+    save_file(tensors, "nan.safetensors", safe_open("run/model.safetensors", "numpy").metadata())
+    assert "NaN or infinite values in fc2.bias" in tool(f"--weights nan.safetensors {use}", code=2).stderr
 
 
 def test_evaluate_holds_out_what_the_run_did_and_notices_changed_data(trained):

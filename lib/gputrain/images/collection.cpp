@@ -7,6 +7,7 @@
 #include "gputrain/images/labelling.h"
 #include "gputrain/images/names.h"
 #include "gputrain/images/pixel_check.h"
+#include "gputrain/images/strays.h"
 #include "gputrain/images/subset.h"
 
 namespace gputrain::images {
@@ -102,6 +103,8 @@ Collection open_collection(const Path& path, const Reading& reading) {
   if (collection.validation && reading.checks_pixels) {
     check_pixels(*collection.validation, collection.train ? "validation images" : "images", collection.notes);
   }
+  if (collection.train && collection.validation)
+    warn_of_copies(*collection.train, *collection.validation, collection.notes);
   if (!collection.validation && reading.hold_out > 0) {
     hold_out(collection, reading.hold_out, reading.seed);
     collection.split = "hold-out";

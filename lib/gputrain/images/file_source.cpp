@@ -10,6 +10,8 @@
 #include "gputrain/images/decoders.h"
 #include "gputrain/images/formats.h"
 #include "gputrain/images/labelling.h"
+#include "gputrain/images/names.h"
+#include "gputrain/images/strays.h"
 
 namespace gputrain::images {
 
@@ -92,6 +94,8 @@ class FileSource : public ImageSource {
     return extension == ".jpg" || extension == ".jpeg";
   }
 
+  std::string_view file_name(std::int64_t index) const override { return base_name(file(index).name); }
+
   /// Leaves out the folders above a file, so that a move or `gputrain pack` changes nothing.
   std::string fingerprint() const override {
     formats::Checksum checksum;
@@ -121,6 +125,7 @@ class FileSource : public ImageSource {
 Collection read_image_files(datasets::ImageList list, const Reading& reading) {
   const auto store = std::make_shared<const Store>(std::move(list));
   Labelling found = label_images(store->list(), reading);
+  warn_of_masks(store->list(), found);
   std::vector<char> buffer;
   // Known now, so the run need not get as far as that image to stop.
   for (const auto* images : {&found.train, &found.validation}) {

@@ -58,7 +58,8 @@ class Doubts {
                      fmt::format("give {} for that folder alone", layout("CLASS/" + *plain)));
     }
     return refusal(fmt::format("the {} classes {}, which are inside those folders", uses.size(), listed(shared)),
-                   fmt::format("give {} for the inner classes of one folder, or {} for those of all",
+                   fmt::format("give {} for the inner classes of one folder, or {} for those of all; if the folders "
+                               "are splits, give one as --data and another as --val-data",
                                layout(first_plain() + "/CLASS"), layout("ANY/CLASS")));
   }
 

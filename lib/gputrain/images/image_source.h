@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "gputrain/images/raster.h"
@@ -22,6 +23,8 @@ class ImageSource {
   virtual std::string fingerprint() const = 0;
   /// Whether it is a JPEG file, whose pixels can only be ordinary bytes.
   virtual bool is_photograph(std::int64_t /*index*/) const { return false; }
+  /// Without its folders. Empty for an image in an array.
+  virtual std::string_view file_name(std::int64_t /*index*/) const { return {}; }
 };
 
 /// What the reader of a format found.

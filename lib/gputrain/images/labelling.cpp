@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include "gputrain/core/text.h"
+#include "gputrain/images/strays.h"
 #include "gputrain/images/table_splits.h"
 
 namespace gputrain::images {
@@ -284,6 +285,7 @@ class Labeller {
 
   void number_classes() {
     result_.classes = all_classes();
+    warn_of_unlikely_classes(result_.classes, result_.notes);
     const std::int64_t count = std::ssize(result_.classes);
     if (count > datasets::kMaxClasses || (count < 2 && !list_.numbered && !reading_.is_test_set) ||
         train_.classes.empty()) {

@@ -28,9 +28,11 @@ void PixelCheck::add(const ImageSource& source, std::int64_t index) {
     floats_.include(stored);
     clips_ = true;
   } else {
-    const int peak = std::ranges::max(std::span(static_cast<const std::uint8_t*>(raster.pixels), count));
+    const auto bytes = std::span(static_cast<const std::uint8_t*>(raster.pixels), count);
+    const int peak = std::ranges::max(bytes);
     if (stored.kind == StoredPixels::Kind::bytes) {
       brightest_ = std::max(brightest_, peak);
+      darkest_ = std::min<int>(darkest_, std::ranges::min(bytes));
       return;
     }
     ++deep_;
@@ -47,6 +49,7 @@ void PixelCheck::merge(const PixelCheck& other) {
   stacks_ += other.stacks_;
   brightest_dark_ = std::max(brightest_dark_, other.brightest_dark_);
   brightest_ = std::max(brightest_, other.brightest_);
+  darkest_ = std::min(darkest_, other.darkest_);
   clips_ |= other.clips_;
 }
 
@@ -63,6 +66,10 @@ void PixelCheck::report(const std::string& what, Notes& notes) const {
         fmt::format("the {} come out black: those that were checked have only the values 0 and 1, and 255 is white",
                     what),
         "multiply them by 255");
+  }
+  if (brightest_ == 0 || (brightest_ == 255 && darkest_ == 255)) {
+    notes.warn(fmt::format("the {} that were checked are all {}", what, brightest_ == 0 ? "black" : "white"),
+               "the alpha channel is dropped, so save transparent drawings with a background");
   }
   const bool is_standardised = !clips_ && floats_.low < 0 && std::max(-floats_.low, floats_.high) < kMostDeviations;
   if (!is_standardised && (floats_.high > 1.5 || floats_.low < -0.5)) {

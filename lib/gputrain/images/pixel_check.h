@@ -21,6 +21,7 @@ class PixelCheck {
   std::int64_t stacks_ = 0;
   int brightest_dark_ = 0;
   int brightest_ = -1;
+  int darkest_ = 255;
   bool clips_ = false;
 };
 

@@ -43,6 +43,7 @@ class Relabelled : public ImageSource {
   std::int64_t size() const override { return source_->size(); }
   std::int64_t label(std::int64_t index) const override { return labels_[source_->label(index)]; }
   bool is_photograph(std::int64_t index) const override { return source_->is_photograph(index); }
+  std::string_view file_name(std::int64_t index) const override { return source_->file_name(index); }
 
   Cutout read(std::int64_t index, const ChooseWindow& choose, Workspace& workspace) const override {
     return source_->read(index, choose, workspace);
