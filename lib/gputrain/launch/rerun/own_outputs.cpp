@@ -71,7 +71,7 @@ void check_shell_text(const Command& program, const Path& from) {
 }  // namespace
 
 std::optional<Path> path_within(const Path& path, const Path& folder) {
-  const Path by_name = core::absolute_path(path).lexically_relative(core::absolute_path(folder));
+  Path by_name = core::absolute_path(path).lexically_relative(core::absolute_path(folder));
   if (core::stays_inside(by_name)) return by_name;
   std::error_code unreadable;
   const Path real = std::filesystem::weakly_canonical(core::absolute_path(path), unreadable);
