@@ -18,9 +18,10 @@
 #include "gputrain/launch/submit/job_request.h"
 #include "gputrain/launch/submit/program_check.h"
 #include "gputrain/launch/submit/submit.h"
-#include "gputrain/launch/sweep/local_sweep.h"
+#include "gputrain/launch/sweep/local_runner.h"
 #include "gputrain/launch/sweep/run_command.h"
 #include "gputrain/launch/sweep/search.h"
+#include "gputrain/launch/sweep/slurm_runner.h"
 #include "gputrain/runs/run_directory.h"
 
 namespace gputrain::app {
@@ -43,10 +44,8 @@ void check_sweep_options(const cli::Arguments& arguments) {
   };
   if (!arguments.flag("submit") && !arguments.unknown().empty()) arguments.refuse_unknown(arguments.unknown()[0]);
   refuse_both("csv", "json", "give one of them");
-  refuse_both("detach", "submit", "leave out --detach: the jobs go on without this command");
+  if (!arguments.has("halving")) refuse_both("detach", "submit", "leave it out: the jobs go on without this command");
   refuse_both("preemptible", "submit", "leave it out: on a cluster, Slurm decides what is preempted");
-  refuse_both("halving", "submit",
-              "leave out one of them; to halve on a cluster, run the sweep in one job, as from `gputrain shell`");
   require("halving", "metric");
   require("halving-factor", "halving");
   require("random-seed", "random");
@@ -77,7 +76,8 @@ std::vector<sweep::Settings> read_settings(const cli::Arguments& arguments, swee
 
 std::vector<sweep::Run> plan_runs(const cli::Arguments& arguments, const launch::RunRequest& request,
                                   const Path& folder, const Environment& environment) {
-  const auto interface = sweep::inspect_interface(request.program, request.traits, core::with_own_programs(environment));
+  const auto interface =
+      sweep::inspect_interface(request.program, request.traits, core::with_own_programs(environment));
   const auto all = read_settings(arguments, interface.uses_hydra ? sweep::Quotes::kept : sweep::Quotes::removed);
   sweep::check_places(request.program, all, interface);
   std::vector<sweep::Run> runs;
@@ -127,11 +127,15 @@ std::optional<sweep::Halving> read_halving(const cli::Arguments& arguments, cons
     throw InputError("--halving pauses runs, but this program cannot resume",
                      "let it use gputrain.Run, or add --resumable if it saves and resumes by itself");
   }
+  if (arguments.flag("submit") && arguments.flag("snapshot")) {
+    throw InputError("--halving does not go with --snapshot, since each round would take another copy of the code",
+                     "start the sweep in a copy of your folder, and without a snapshot");
+  }
   return sweep::Halving{*first_rung, *arguments.integer("halving-factor", 2, 100)};
 }
 
-sweep::LocalSweep::Options local_options(const cli::Arguments& arguments, const launch::RunRequest& request,
-                                         const Path& folder, const Environment& environment) {
+sweep::LocalRunner::Options local_options(const cli::Arguments& arguments, const launch::RunRequest& request,
+                                          const Environment& environment) {
   launch::RunRequest check = request;
   const auto gpus_each = arguments.integer("gpus", 0, 1024);
   if (gpus_each == 0) check.gpus.count = 0;
@@ -147,7 +151,8 @@ sweep::LocalSweep::Options local_options(const cli::Arguments& arguments, const 
   }
   Command options = launch::given_options(arguments, launch::job_options());
   options = core::concatenated(
-      options, launch::given_options(arguments, {{"ranks", "N"}, {"cpus-per-task", "N"}, {"allow-login-node"}, {"preemptible"}}));
+      options, launch::given_options(arguments,
+                                     {{"ranks", "N"}, {"cpus-per-task", "N"}, {"allow-login-node"}, {"preemptible"}}));
   options.insert(options.end(), {"--wait", fmt::format("--gpus={}", gpus_each.value_or(visible > 0 ? 1 : 0))});
   if (request.deadline) options.push_back("--deadline=" + core::format_date(*request.deadline));
   if (visible == 0 && !arguments.has("cpus-per-task")) {
@@ -156,33 +161,38 @@ sweep::LocalSweep::Options local_options(const cli::Arguments& arguments, const 
                     std::max<std::int64_t>(
                         cluster::usable_cpus() / parallel / arguments.integer("ranks", 1, 1024).value_or(1), 1)));
   }
-  return {folder, options, parallel, request.resumes_by_itself};
+  return {options, parallel, request.resumes_by_itself};
 }
 
 void detach_sweep(const Path& folder) {
   const Path file = folder / "sweep.log";
   const core::Descriptor log(::open(file.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOFOLLOW, 0666));
   if (!log) throw core::system_error("write " + file.string());
-  core::log_notice(fmt::format("running in the background, with its log in {0}\n  compare: gputrain sweep --table {1}\n"
-                               "  stop:    gputrain stop {1}",
-                               file.string(), core::shell_quote(folder.string())));
+  core::log_notice(
+      fmt::format("running in the background, with its log in {0}\n  compare: gputrain sweep --table {1}\n"
+                  "  stop:    gputrain stop {1}",
+                  file.string(), core::shell_quote(folder.string())));
   std::signal(SIGHUP, SIG_IGN);  // a logout may come before the child has left our session
   if (::daemon(1, 0) != 0) throw core::system_error("detach");
   for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) ::dup2(log.get(), stream);
 }
 
-int run_on_slurm(const cli::Arguments& arguments, const launch::RunRequest& request, const Path& folder,
-                 const std::vector<sweep::Run>& all, const Environment& environment) {
-  const Runs runs = unfinished(all);
-  if (runs.empty()) return kExitFinished;
-  const auto [id, cluster] = launch::queue_job(launch::plan_job(arguments, request, folder, runs, environment),
-                                               arguments, request, environment);
+slurm::Submission queue_array(const cli::Arguments& arguments, const launch::RunRequest& request, const Path& folder,
+                              const std::vector<sweep::Run>& all, const Runs& runs, const Environment& environment) {
+  slurm::Submission job = launch::queue_job(launch::plan_job(arguments, request, folder, runs, environment), arguments,
+                                            request, environment);
   for (const auto& [index, run] : runs) {
     const sweep::Record& record = all[index].record;
     if (sweep::read_record(run.directory).command_checksum != record.command_checksum) sweep::write_record(record);
   }
   core::log_notice(fmt::format("queued {} as job array {}; to compare them: gputrain sweep --table {}",
-                               core::counted(std::ssize(runs), "run"), id, core::shell_quote(folder.string())));
+                               core::counted(std::ssize(runs), "run"), job.id, core::shell_quote(folder.string())));
+  return job;
+}
+
+int run_on_slurm(const cli::Arguments& arguments, const launch::RunRequest& request, const Path& folder,
+                 const std::vector<sweep::Run>& all, const Runs& runs, const Environment& environment) {
+  const auto [id, cluster] = queue_array(arguments, request, folder, all, runs, environment);
   if (!arguments.flag("wait")) return 0;
   const auto all_are = [&](const auto& wanted) {
     return std::ranges::all_of(
@@ -204,19 +214,26 @@ int start_runs(const cli::Arguments& arguments, const launch::RunRequest& reques
   const bool is_local = !arguments.flag("submit");
   const Runs left = unfinished(all);
   const auto halving = read_halving(arguments, request);
-  std::optional<sweep::LocalSweep::Options> options;
-  if (is_local && !left.empty()) options = local_options(arguments, request, folder, environment);
+  std::optional<sweep::LocalRunner::Options> options;
+  if (is_local && !left.empty()) options = local_options(arguments, request, environment);
   check_runs(left, request, is_local, environment);
+  if (!is_local && halving && !left.empty()) launch::plan_job(arguments, request, folder, left, environment);
   core::make_directories(folder);
-  const auto lock = options ? std::optional(sweep::lock_sweep(folder, all)) : std::nullopt;
+  const auto lock = options || halving ? std::optional(sweep::lock_sweep(folder, all)) : std::nullopt;
   if (goal && arguments.has("metric")) sweep::write_goal(folder, *goal);
-  for (const sweep::Run& run : all) {
-    if (!left.empty() || sweep::read_record(run.record.directory).settings.empty()) run.prepare();
-  }
-  if (!options) return run_on_slurm(arguments, request, folder, all, environment);
+  for (const sweep::Run& run : all) run.prepare();
+  if (left.empty()) return kExitFinished;
+  if (!is_local && !halving) return run_on_slurm(arguments, request, folder, all, left, environment);
   if (arguments.flag("detach")) detach_sweep(folder);
-  sweep::LocalSweep local(*options, all, environment);
-  return halving && goal ? local.run_halving(*halving, *goal) : local.run_all();
+  const auto submit = [&](const std::vector<std::size_t>& members) {
+    Runs runs;
+    for (const std::size_t i : members) runs[static_cast<int>(i)] = {all[i].record.directory, all[i].program};
+    queue_array(arguments, request, folder, all, runs, environment);
+  };
+  std::unique_ptr<sweep::Runner> runner;
+  if (options) runner = std::make_unique<sweep::LocalRunner>(folder, all, *options, environment);
+  if (!options) runner = std::make_unique<sweep::SlurmRunner>(folder, all, submit, environment);
+  return halving && goal ? runner->run_halving(*halving, *goal) : runner->run_all();
 }
 
 /// Gives the exit code of the sweep, which was `code` so far.
@@ -230,7 +247,8 @@ int print_table(const cli::Arguments& arguments, const std::vector<sweep::Record
   std::fflush(stdout);
   const auto missing = table.missing_metric();
   if (!missing) return code;
-  const bool was_only_queued = arguments.flag("submit") && !arguments.flag("wait") && !arguments.flag("table");
+  const bool was_only_queued =
+      arguments.flag("submit") && !arguments.flag("wait") && !arguments.has("halving") && !arguments.flag("table");
   const auto has_finished = [](const Json& row) { return row["state"] == "finished"; };
   if (goal && !was_only_queued && (code == kExitFinished || std::ranges::any_of(table.json(), has_finished)))
     throw Error(*missing);

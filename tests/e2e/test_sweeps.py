@@ -9,7 +9,9 @@ from shlex import split
 
 import pytest
 from browser import evaluate
-from harness import ROOT, TOOLS, metrics, need, read_json, run, started, status, wait_until
+from harness import ROOT, TOOLS, gpus, metrics, need, read_json, run, started, status, wait_until
+from language_data import tiny_tokenizer, write_token_file
+from language_models import random_records, write_random_model
 
 SWEEP = ["gputrain", "sweep", "--gpus", 0, "--run-dir", "sweep"]
 TRAIN = split("gputrain-train --model mlp --data generated")
@@ -145,13 +147,19 @@ def test_the_table_needs_only_the_folder_and_ranks_by_any_metric():
     assert "started" not in run(*SWEEP, "--run-dir", "moved", *command).stderr
     Path("moved").rename("sweep")
     assert run("gputrain", "sweep", "--table", "--run-dir", "sweep").stdout == result.stdout
-    assert [(row["best"], row["best_step"], row["last"]) for row in table()] == [(x, 1, x / 2) for x in (0.75, 0.5, 0.25)]
+    assert [(row["best"], row["best_step"], row["last"]) for row in table()] == [
+        (x, 1, x / 2) for x in (0.75, 0.5, 0.25)
+    ]
     assert [row["best"] for row in table("--metric", "val/f1:min")] == [0.125, 0.25, 0.375]
     look = ["gputrain", "sweep", "--table", "sweep"]
     assert "gap:max or gap:min" in run(*look, "--metric", "gap", code=2).stderr
     assert "one of: gap, val/f1" in run(*look, "--metric", "val_f1:max", code=2).stderr
     rows = list(csv.DictReader(io.StringIO(run(*look, "--csv").stdout)))
-    assert [(row["best val/f1"], row["note"]) for row in rows] == [("0.75", "-1"), ("0.5", "'@a"), ("0.25", "'" + hostile)]
+    assert [(row["best val/f1"], row["note"]) for row in rows] == [
+        ("0.75", "-1"),
+        ("0.5", "'@a"),
+        ("0.25", "'" + hostile),
+    ]
 
     run("gputrain", "run", "--run-dir", "alone", "--", "true")
     lines = run("gputrain", "status").stdout.splitlines()
@@ -191,6 +199,11 @@ def test_a_run_that_finished_under_another_command_is_not_taken_for_done():
     assert Path("began-2").exists() and "started" not in run(*SWEEP, *waits).stderr
 
 
+def test_the_reason_is_shown_when_a_run_is_refused_before_it_has_a_log():
+    refusal = run(*SWEEP, "--gpus", 3, "--set", "a=1", "--", "true", env=gpus({}), code=2).stderr
+    assert "exited with code 2: 3 GPUs" in refusal
+
+
 def test_a_detached_sweep_is_stopped_as_a_whole():
     command = [*SWEEP, "--detach", "--set", "a=1,2,3", "--", "sh", "-c", "touch began-{a}; exec sleep 60"]
     try:
@@ -227,6 +240,9 @@ def test_halving_goes_on_after_the_sweep_was_killed():
 def test_halving_is_refused_where_it_cannot_work():
     halving = [*SWEEP, "--set", "a=1,2", "--halving", 1]
     assert "needs --metric" in run(*halving, "--", "true", code=2).stderr
+    assert (
+        "another copy" in run(*halving, *split("--metric loss --submit --snapshot --resumable -- true"), code=2).stderr
+    )
     assert "cannot resume" in run(*halving, "--metric", "loss", "--", "true", code=2).stderr
     assert not Path("sweep").exists()
 
@@ -252,7 +268,9 @@ for epoch in run.epochs(20):
 
 
 @pytest.mark.parametrize(
-    "program", [[*TRAIN, "--epochs", 6], pytest.param(["python", "train.py"], marks=pytest.mark.long)], ids=["C++", "Run"]
+    "program",
+    [[*TRAIN, "--epochs", 6], pytest.param(["python", "train.py"], marks=pytest.mark.long)],
+    ids=["C++", "Run"],
 )
 def test_the_survivor_of_a_halving_ends_as_if_it_had_never_paused(program):
     Path("train.py").write_text(RUN)
@@ -262,6 +280,19 @@ def test_the_survivor_of_a_halving_ends_as_if_it_had_never_paused(program):
     assert (winner["settings"], winner["state"], loser["state"]) == ({"lr": "0.002"}, "finished", "stopped")
     assert loser["step"] < winner["step"] and status(winner["run_dir"])["attempt"] == 2
     run("gputrain", "run", "--gpus", 0, *one_thread, "--run-dir", "whole", "--", *program, "--lr", 0.002)
+    assert Path("whole/model.safetensors").read_bytes() == Path(winner["run_dir"], "model.safetensors").read_bytes()
+
+
+@pytest.mark.long
+def test_the_survivor_of_a_halving_of_fine_tunings_does_so_too():
+    tiny_tokenizer(write_random_model("model"))
+    write_token_file("tokens", random_records([5 + n * 7 % 50 for n in range(400)]))
+    program = split("gputrain-finetune --model model --data tokens --seq-len 64 --batch-size 5 --epochs 12")
+    run(*SWEEP, *split("--cpus-per-task 1 --set lr=0.0001,0.001 --metric val_loss --halving 1 --"), *program)
+    (winner,) = (row for row in table() if row["state"] == "finished")
+    assert status(winner["run_dir"])["attempt"] == 2
+    whole = split("gputrain run --gpus 0 --cpus-per-task 1 --run-dir whole --")
+    run(*whole, *program, "--lr", winner["settings"]["lr"])
     assert Path("whole/model.safetensors").read_bytes() == Path(winner["run_dir"], "model.safetensors").read_bytes()
 
 
@@ -286,3 +317,23 @@ def test_a_sweep_on_slurm_is_compared_from_its_folder(cluster):
     submit = "gputrain sweep --submit --run-dir sweep --metric val/f1:min --set x=2,1 --wait -- $PYTHON score.py"
     cluster.shell(submit)
     assert names(table()) == ["x=1", "x=2"] and table()[0]["best"] == 0.5
+
+
+@pytest.mark.slurm
+def test_halving_on_slurm_takes_over_the_jobs_of_a_sweep_that_was_killed(cluster):
+    Path("climb.py").write_text(CLIMBS)
+    Path("hold").touch()
+    options = f"--submit --run-dir sweep --set {CURVES} --metric score:max --halving 1"
+    notice = cluster.shell(
+        f"gputrain sweep {options} -- $PYTHON climb.py >log 2>&1 & "
+        "until [ -e held ] || ! kill -0 $!; do sleep 0.1; done; kill -9 $!; cat log"
+    ).stdout
+    assert "queued 2 runs" in notice
+    Path("hold").unlink()
+    assert "queued 2 runs" not in cluster.shell(f"gputrain sweep {options} -- $PYTHON climb.py").stderr
+    assert [(row["state"], row.get("dropped_after"), row["best"]) for row in table()] == [
+        ("finished", None, 8),
+        ("stopped", 2, 5),
+        ("stopped", 1, 2),
+        ("stopped", 1, 1),
+    ]

@@ -44,9 +44,9 @@ TEST_CASE("commas in brackets and quotes do not divide a sweep's values") {
 
 TEST_CASE("a sweep's list reads the same however it was typed") {
   const std::vector<Settings> right = {{{"lr", "0.1"}, {"opt", "sgd"}}, {{"lr", "2"}}};
-  for (const char* list :
-       {"lr=0.1 opt=sgd\nlr=2\n", "\uFEFFlr=0.1\topt=sgd\r\n\r\nlr=2", "lr=0.1 opt=sgd\rlr=2\r",
-        "lr=0.1, opt=\"sgd\",\nlr='2'", "# it's [first\nlr = 0.1; --opt =sgd # why\n lr=2", "lr=0.1\u00a0opt=sgd\nlr=2"})
+  for (const char* list : {"lr=0.1 opt=sgd\nlr=2\n", "\uFEFFlr=0.1\topt=sgd\r\n\r\nlr=2", "lr=0.1 opt=sgd\rlr=2\r",
+                           "lr=0.1, opt=\"sgd\",\nlr='2'", "# it's [first\nlr = 0.1; --opt =sgd # why\n lr=2",
+                           "lr=0.1\u00a0opt=sgd\nlr=2"})
     CHECK(listed(list) == right);
   CHECK(listed("a=try#1 b=[8, 8] c='x # y, ' d=30,60 e=#fff f=\"\" g=k=1,l=2")[0] == Settings{{"a", "try#1"},
                                                                                               {"b", "[8, 8]"},

@@ -120,7 +120,8 @@ void Arguments::parse(const std::vector<std::string>& line) {
   parser.options(description).style(style).allow_unregistered();
   if (usage_.rest == Usage::Rest::program) parser.extra_style_parser(program_and_arguments);
   // Where other words may follow the options, the one after a switch is among those.
-  if (usage_.rest == Usage::Rest::nothing) parser.extra_style_parser(std::bind_front(switch_with_value, usage_.options));
+  if (usage_.rest == Usage::Rest::nothing)
+    parser.extra_style_parser(std::bind_front(switch_with_value, usage_.options));
   bool may_take_value = false;
   for (const po::option& found : parser.run().options) {
     if (found.position_key >= 0) {

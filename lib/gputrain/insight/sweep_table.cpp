@@ -89,7 +89,8 @@ Json SweepTable::read_row(const sweep::Record& record) {
 
 std::vector<std::pair<std::string, std::string>> SweepTable::columns() const {
   if (!goal_)
-    return {{"loss", "LOSS"}, {"val_loss", "VAL LOSS"}, {"val_accuracy", "VAL ACCURACY"}, {"best_val_accuracy", "BEST"}};
+    return {
+        {"loss", "LOSS"}, {"val_loss", "VAL LOSS"}, {"val_accuracy", "VAL ACCURACY"}, {"best_val_accuracy", "BEST"}};
   return {{"last", "LAST"}, {"best", (goal_->is_max ? "HIGHEST " : "LOWEST ") + goal_->name}, {"best_step", "AT STEP"}};
 }
 

@@ -53,9 +53,9 @@ std::string render_page(const Json& runs, const Json& sweeps) {
     return fmt::format("<script id=\"{}\" type=\"application/json\">{}</script>\n", id,
                        core::replace_all(formats::to_text(value), "<", "\\u003c"));
   };
-  const std::string scripts = fmt::format("{}{}<script>{}</script>\n<script>{}</script>", data("runs", runs),
-                                          data("sweeps", sweeps), core::read_file(plotly),
-                                          core::read_file(folder / "report.js"));
+  const std::string scripts =
+      fmt::format("{}{}<script>{}</script>\n<script>{}</script>", data("runs", runs), data("sweeps", sweeps),
+                  core::read_file(plotly), core::read_file(folder / "report.js"));
   return core::replace_all(core::read_file(folder / "report.html"), "<!-- scripts -->", scripts);
 }
 

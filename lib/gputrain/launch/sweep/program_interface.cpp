@@ -100,9 +100,11 @@ ProgramInterface inspect_interface(const Command& program, const launch::Program
   }
   const bool has_own_parser = mentions(found.code, "parse_args") || mentions(found.code, "parse_known_args");
   found.uses_hydra = reaches_python && !has_own_parser && mentions(found.code, "hydra.main");
-  found.takes_overrides = found.uses_hydra || (reaches_python && !has_own_parser && mentions(found.code, ".from_cli()"));
+  found.takes_overrides =
+      found.uses_hydra || (reaches_python && !has_own_parser && mentions(found.code, ".from_cli()"));
   found.needs_plain_directory = first.kind == Kind::shell_text && gives_hydra_the_directory(first.entry);
-  for (const Path& file : sources.shell) found.needs_plain_directory |= gives_hydra_the_directory(core::read_file(file));
+  for (const Path& file : sources.shell)
+    found.needs_plain_directory |= gives_hydra_the_directory(core::read_file(file));
   return found;
 }
 

@@ -99,8 +99,10 @@ bool set_override(Command& program, const std::string& name, const std::string& 
   const auto given = std::find_if(program.rbegin(), program.rend(), [&](const std::string& word) {
     return word.find('=') != std::string::npos && override_name(word) == override_name(name);
   });
-  if (given == program.rend()) program.push_back(name + "=" + text);
-  else *given = (name[0] == '+' ? name : given->substr(0, given->find('='))) + "=" + text;
+  if (given == program.rend())
+    program.push_back(name + "=" + text);
+  else
+    *given = (name[0] == '+' ? name : given->substr(0, given->find('='))) + "=" + text;
   return true;
 }
 
@@ -195,9 +197,9 @@ void check_places(const Command& program, const std::vector<Settings>& runs, con
     if (!has_place(program, name) && !has_place(program, "--" + name)) continue;
     for (const Settings& settings : runs) {
       if (std::ranges::count(settings, name, &Settings::value_type::first) > 0) continue;
-      throw InputError(fmt::format("the command has {{{}}}, but the run '{:.80}' has no such setting", name,
-                                   describe(settings)),
-                       "give it on each line of the list");
+      throw InputError(
+          fmt::format("the command has {{{}}}, but the run '{:.80}' has no such setting", name, describe(settings)),
+          "give it on each line of the list");
     }
     const auto fixed = launch::option_in(program, "--" + name);
     if (fixed && fixed->find('{') == std::string::npos) {
