@@ -286,8 +286,9 @@ def test_the_survivor_of_a_halving_ends_as_if_it_had_never_paused(program):
 @pytest.mark.long
 def test_the_survivor_of_a_halving_of_fine_tunings_does_so_too():
     tiny_tokenizer(write_random_model("model"))
-    write_token_file("tokens", random_records([5 + n * 7 % 50 for n in range(400)]))
-    program = split("gputrain-finetune --model model --data tokens --seq-len 64 --batch-size 5 --epochs 12")
+    write_token_file("tokens", random_records([5 + n * 7 % 50 for n in range(100)]))
+    program = split("gputrain-finetune --model model --data tokens --seq-len 64 --batch-size 5 --epochs 16")
+    program += ["--precision", "fp32"]
     run(*SWEEP, *split("--cpus-per-task 1 --set lr=0.0001,0.001 --metric val_loss --halving 1 --"), *program)
     (winner,) = (row for row in table() if row["state"] == "finished")
     assert status(winner["run_dir"])["attempt"] == 2

@@ -59,8 +59,8 @@ void Runner::pause(std::size_t index, bool by_launcher) {
 }
 
 void Runner::pause_at_rung(std::size_t index, bool by_launcher) {
-  if (pausing_.contains(index) || core::wall_time() < next_look_[index]) return;
-  // A sweep that was killed may have asked for a pause.
+  if (core::wall_time() < next_look_[index] || has_ended(directory(index).status().state)) return;
+  // A sweep that was killed may have asked for a pause. A run that has given its GPUs back must be asked again.
   if (directory(index).stop_request()) return pause(index, by_launcher);
   if (rung_ == 0) return;
   const core::Stopwatch reading;
