@@ -35,7 +35,8 @@ for step in range(int(folder.name[5:]) + 1 if folder else 1, len(curve) + 1):
     with gputrain.checkpoint(step) as folder:
         (folder / "state").write_text("")
         gputrain.log(step, score=curve[step - 1])
-    while step in (1, 2) and not gputrain.should_stop():
+    may_hurry = pathlib.Path("hurry").exists() and curve[-1] == 8
+    while step in (1, 2) and not may_hurry and not gputrain.should_stop():
         time.sleep(0.02)
 """
 CURVES = "curve=1_9_9_9,4_5_5_5,3_6_7_8,2_9_9_9"
@@ -237,6 +238,24 @@ def test_halving_goes_on_after_the_sweep_was_killed():
     assert "started" not in run(*command).stderr
 
 
+def test_a_preemptible_sweep_queues_each_of_its_runs():
+    run(
+        *SWEEP,
+        "--gpus",
+        1,
+        "--preemptible",
+        "--resumable",
+        "--set",
+        "a=1,2",
+        "--",
+        "sh",
+        "-c",
+        "tr '\\0' ' ' < /proc/$(cut -d' ' -f4 /proc/$PPID/stat)/cmdline > launcher-{a}",
+        env=gpus({}),
+    )
+    assert all("--preemptible --wait --gpus=1" in Path(f"launcher-{a}").read_text() for a in (1, 2))
+
+
 def test_halving_is_refused_where_it_cannot_work():
     halving = [*SWEEP, "--set", "a=1,2", "--halving", 1]
     assert "needs --metric" in run(*halving, "--", "true", code=2).stderr
@@ -330,7 +349,7 @@ def test_halving_on_slurm_takes_over_the_jobs_of_a_sweep_that_was_killed(cluster
         "until [ -e held ] || ! kill -0 $!; do sleep 0.1; done; kill -9 $!; cat log"
     ).stdout
     assert "queued 2 runs" in notice
-    Path("hold").unlink()
+    Path("hold").rename("hurry")  # the winner's job may now have no reason to pause
     assert "queued 2 runs" not in cluster.shell(f"gputrain sweep {options} -- $PYTHON climb.py").stderr
     assert [(row["state"], row.get("dropped_after"), row["best"]) for row in table()] == [
         ("finished", None, 8),

@@ -92,10 +92,8 @@ void Runner::record_end(std::size_t index, int code, const std::string& reason) 
 void Runner::record_dropped(const Round& round) {
   for (std::size_t i = 0; i < runs_.size(); ++i) {
     const std::int64_t rung = round.dropped.contains(i) ? round.dropped.at(i) : 0;
-    if (std::exchange(dropped_[i], rung) == rung) continue;
-    Record record = read_record(runs_[i].record.directory);
-    record.dropped_after = rung;
-    write_record(record);
+    if (Record record = read_record(runs_[i].record.directory); std::exchange(record.dropped_after, rung) != rung)
+      write_record(record);
     const runs::RunDirectory run = directory(i);
     const runs::Status status = run.status();
     const std::string reason =
@@ -138,6 +136,7 @@ int Runner::run_halving(const Halving& halving, const runs::MetricGoal& goal) {
         rung_ == 0 ? "to the end" : fmt::format("up to {} of {}", core::counted(rung_, "value"), goal.name);
     if (!is_over) core::log_notice(fmt::format("training {} {}", core::counted(std::ssize(round.runs), "run"), end));
     run_round(round.runs);  // even with no members, since the jobs of dropped runs may be left
+    record_dropped(round);
   }
   return exit_code();
 }

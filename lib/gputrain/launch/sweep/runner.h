@@ -55,7 +55,6 @@ class Runner {
   std::set<std::size_t> pausing_;
   /// When to read a run's metrics again.
   std::map<std::size_t, double> next_look_;
-  std::map<std::size_t, std::int64_t> dropped_;
 };
 
 }  // namespace gputrain::sweep

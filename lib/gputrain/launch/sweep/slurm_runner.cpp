@@ -14,7 +14,8 @@ std::set<std::size_t> SlurmRunner::runs_with_jobs() const {
     if (directory(i).is_live()) found.insert(i);
     if (status.job_id.empty() || has_ended(status.state)) continue;
     const std::pair array(status.cluster(), status.job_id.substr(0, status.job_id.find('_')));
-    if (!arrays.contains(array)) arrays[array] = slurm::Client(environment_, array.first).queue("--jobs=" + array.second);
+    if (!arrays.contains(array))
+      arrays[array] = slurm::Client(environment_, array.first).queue("--jobs=" + array.second);
     const slurm::Job& job = arrays[array].value[status.job_id];
     // A chained job has a new id by the time that its old one is gone.
     const bool has_moved = directory(i).status().job_id != status.job_id;
@@ -35,7 +36,9 @@ void SlurmRunner::run_round(const std::vector<std::size_t>& members) {
   std::set<std::size_t> watched(members.begin(), members.end());
   std::set<std::size_t> with_jobs = runs_with_jobs();
   for (const std::size_t index : with_jobs) {
-    if (!watched.contains(index) && !all()[index].is_done()) pause(index, true);
+    if (watched.contains(index) || all()[index].is_done()) continue;
+    pause(index, true);
+    if (directory(index).is_live()) watched.insert(index);  // one that is queued pauses when it starts
   }
   std::vector<std::size_t> unqueued = members;
   std::erase_if(unqueued, [&](std::size_t index) { return with_jobs.contains(index) || all()[index].is_done(); });
@@ -56,7 +59,10 @@ void SlurmRunner::run_round(const std::vector<std::size_t>& members) {
       if (!has_ended(status.state)) pause_at_rung(index, true);
       if (!has_ended(status.state) || directory(index).is_live()) return false;
       const bool has_stopped = status.state == runs::State::stopped;
-      record_end(index, status.state == runs::State::finished ? kExitFinished : has_stopped ? kExitStopped : kExitFailed,
+      record_end(index,
+                 status.state == runs::State::finished ? kExitFinished
+                 : has_stopped                         ? kExitStopped
+                                                       : kExitFailed,
                  status.reason);
       return true;
     });
