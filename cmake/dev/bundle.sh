@@ -2,8 +2,11 @@
 # Builds the archive that checks gputrain on a GPU machine with PyTorch's wheel and no network. Sourced by ./dev.
 
 # What the GPU tests and the benchmark start. The archive holds these programs and no others.
-bundle_targets=(gputrain_launcher gputrain-train gputrain-check rank-tests test-probe test-gpu_probe test-images
-  example-plain_loop example-language_model)
+bundle_targets=(gputrain_launcher gputrain-train gputrain-finetune gputrain-check rank-tests test-probe
+  test-gpu_probe test-images test-decoder example-plain_loop example-language_model)
+
+# Wheels for the oldest glibc that the programs run on, whichever this machine has.
+portable_wheels=(--no-deps --platform manylinux_2_28_x86_64 --platform manylinux_2_27_x86_64 --platform manylinux2014_x86_64)
 
 # ensure_wheels NAME [PIP_OPTION...]: installs cmake/env/NAME.pip in a folder of its own if need be, and prints it.
 ensure_wheels() {
@@ -36,14 +39,13 @@ configure_bundle() {
 
 # make_bundle [TARGET...]: the targets are built too, but not packed.
 make_bundle() {
-  local wheel carried
+  local wheel carried peer
   use_variant bundle
   wheel=$(ensure_wheels bundle-torch)
-  # Wheels for the oldest glibc that the programs run on, whichever this machine has.
-  carried=$(ensure_wheels bundle-carried --no-deps --platform manylinux_2_28_x86_64 --platform manylinux_2_27_x86_64 \
-    --platform manylinux2014_x86_64)
+  carried=$(ensure_wheels bundle-carried "${portable_wheels[@]}")
+  peer=$(ensure_wheels language-peer "${portable_wheels[@]}")
   configure_bundle "$wheel"
   build "${bundle_targets[@]}" "$@"
   in_clean_shell python "$root/tests/bundle/pack.py" --build "$build_dir" --environment "$environment" --wheel "$wheel" \
-    --carried "$carried" --archive "$root/build/gpu-check.tar.gz" "${bundle_targets[@]/%gputrain_launcher/gputrain}"
+    --carried "$carried" --peer "$peer" --archive "$root/build/gpu-check.tar.gz" "${bundle_targets[@]/%gputrain_launcher/gputrain}"
 }

@@ -1,9 +1,10 @@
 """Tests and measures gputrain on this machine's GPU.
 
-  check                  both parts
-  check tests [ARGS...]  the GPU tests, where a skip is a failure; ARGS go to pytest
-  check bench [ARGS...]  the benchmark against PyTorch; ARGS go to it, as in: --models cnn --budget 900
-  check exec CMD...      any command, with the bundle's programs and Python packages at hand
+  check                     the tests and the benchmark
+  check tests [ARGS...]     the GPU tests, where a skip is a failure; ARGS go to pytest
+  check bench [ARGS...]     the benchmark against PyTorch; ARGS go to it, as in: --models cnn --budget 900
+  check language [ARGS...]  the benchmark of gputrain-finetune against PEFT, with random weights
+  check exec CMD...         any command, with the bundle's programs and Python packages at hand
 
 The options below come before the part. PYTHON names the Python 3.12 that has PyTorch, if it is not on PATH.
 """
@@ -127,9 +128,16 @@ def bench(options, scratch):
     return {"passed": code == 0, "exit_code": code}
 
 
+def language(options, scratch):
+    gpus = [] if "--rehearse" in options.arguments else ["--gpus=1"]
+    command = [sys.executable, "tests/bench/bench.py", "language", *gpus, "--repeats=3", f"--logs={scratch / 'logs'}"]
+    code = run_logged([*command, *options.arguments], options.results / "language.log", options.time_limit)
+    return {"passed": code == 0, "exit_code": code}
+
+
 def run_parts(options, scratch):
     """result.json has an entry for each part, so the parts may be run one at a time into the same folder."""
-    parts = [part for part in (tests, bench) if options.part in (None, part.__name__)]
+    parts = [part for part in (tests, bench, language) if options.part == part.__name__] or [tests, bench]
     options.results.mkdir(parents=True, exist_ok=True)
     file = options.results / "result.json"
     results = json.loads(file.read_text()) if file.exists() else {}
@@ -165,7 +173,7 @@ def main():
     parser.add_argument("--results", type=Path, default="gpu-check-results", metavar="FOLDER", help="(%(default)s)")
     limits = f"for each part (none for the tests, and {BENCH_SECONDS} for the benchmark)"
     parser.add_argument("--time-limit", type=float, metavar="SECONDS", help=limits)
-    parser.add_argument("part", nargs="?", choices=["tests", "bench", "exec"])
+    parser.add_argument("part", nargs="?", choices=["tests", "bench", "language", "exec"])
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
     options = parser.parse_args()
     options.results = options.results.resolve()

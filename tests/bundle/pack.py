@@ -10,8 +10,10 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-LIMIT = 55 * 2**20
+LIMIT = 62 * 2**20
 TORCH = "2.11.0+cu130"
+# Llama, and those that transformers and PEFT import for any model.
+PEER_MODELS = {"auto", "llama", "bloom", "encoder_decoder"}
 SOURCES = [
     "pyproject.toml",
     "tests/e2e/*.py",  # the GPU tests borrow from the others
@@ -59,6 +61,13 @@ def copy_sources(folder):
         shutil.copytree(ROOT / source, folder / "share/gputrain" / name, ignore=shutil.ignore_patterns("__pycache__"))
 
 
+def drop_other_models(folder):
+    """They are most of transformers, and would put the bundle over its limit."""
+    for model in folder.iterdir():
+        if model.is_dir() and model.name not in PEER_MODELS:
+            shutil.rmtree(model)
+
+
 def commit():
     answer = subprocess.run(["git", "-C", ROOT, "describe", "--always", "--dirty"], capture_output=True, text=True)
     return answer.stdout.strip() or None
@@ -74,7 +83,7 @@ def for_anyone(member):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", nargs="+")
-    for name in ("build", "environment", "wheel", "carried", "archive"):
+    for name in ("build", "environment", "wheel", "carried", "peer", "archive"):
         parser.add_argument(f"--{name}", type=Path, required=True)
     options = parser.parse_args()
     options.archive.unlink(missing_ok=True)
@@ -85,6 +94,8 @@ def main():
         folder, packed = Path(scratch, "gpu-check"), Path(scratch, "packed")
         unused = shutil.ignore_patterns("__pycache__", ".complete", "bin", "*.pyi", "*.a")
         shutil.copytree(options.carried, folder / "python", ignore=unused)
+        shutil.copytree(options.peer, folder / "python", ignore=unused, dirs_exist_ok=True)
+        drop_other_models(folder / "python/transformers/models")
         copy_programs(options, folder)
         copy_sources(folder)
         (folder / "bundle.json").write_text(json.dumps({"torch": TORCH, "commit": commit()}) + "\n")

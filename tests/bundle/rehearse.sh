@@ -75,3 +75,6 @@ check tests --numprocesses 2
 
 echo "== the benchmark's code runs there"
 check bench --rehearse --gpus 1
+
+echo "== so does the benchmark of fine-tuning"
+check language --rehearse --gpus 1
