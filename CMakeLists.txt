@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(gputrain VERSION 0.1.0 DESCRIPTION "Data-parallel training on shared GPUs" LANGUAGES C CXX)
+project(gputrain VERSION 0.2.0 DESCRIPTION "Data-parallel training on shared GPUs" LANGUAGES C CXX)
 
 option(GPUTRAIN_WITH_TORCH "Build the library and the trainer, not the launcher alone" ON)
 option(GPUTRAIN_WITH_MPI "Build the mpi back end, which CPU ranks on several nodes need" ON)

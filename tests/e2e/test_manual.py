@@ -308,7 +308,7 @@ def test_administration(page, dependencies):
     with Shell(*BASH, env={"GPUTRAIN_ENV_DIR": None}) as shell:
         shell.enter(f"source {LMOD}")
         page.follow(shell, before="cmake")
-        assert "/gputrain/0.1.0/bin/gputrain" in shell.enter("module load gputrain && command -v gputrain")
+        assert "/gputrain/0.2.0/bin/gputrain" in shell.enter("module load gputrain && command -v gputrain")
     # These take minutes, so `tests/builds.sh cmake` runs them.
     page.take("cmake --preset release")
     page.take("cmake --build")
