@@ -74,10 +74,11 @@ MemoryEstimate estimate_memory(const DecoderConfig& config, const MemoryTerms& t
       .state = trained * kFloatBytes * (1 / shares + terms.moments / (terms.shard_optimizer ? ranks : shares)),
       .activations = activation_bytes(config, terms, width)};
   if (terms.shard_parameters) {
-    // The head or a block is in use while the next two arrive, and its gradient waits in two float32 buffers.
+    // The head or a block is in use while the next two arrive. A block's gradient waits in two float32 buffers, and the
+    // head's is among the activations.
     const double largest = real(std::max(config.vocabulary * config.hidden, block.weights + block.lora));
     estimate.weights += (largest + 2 * real(block.weights + block.lora)) * width;
-    estimate.state += (trains_all ? largest : real(block.lora)) * (2 * kFloatBytes + width);
+    estimate.state += real(trains_all ? block.weights : block.lora) * (2 * kFloatBytes + width);
   }
   estimate.overhead = kCudaBytes + kUnusableShare * estimate.activations;
   return estimate;

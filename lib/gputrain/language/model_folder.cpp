@@ -105,7 +105,11 @@ void write_model(const StoredModel& model, const Adapter& adapter, torch::Dtype 
   core::replace_file(folder / "model.safetensors", [&](core::OutputFile& file) {
     models::write_tensors(
         shapes, model.metadata, [&](std::string_view piece) { file.write(piece); },
-        [&](const std::string& name) { return merged_weight(adapter, name, model.tensors.at(name)).to(dtype); });
+        [&](const std::string& name) {
+          Tensor converted = merged_weight(adapter, name, model.tensors.at(name)).to(dtype);
+          models::forget_pages(model.tensors.at(name));
+          return converted;
+        });
   });
   Json config = model.config.json;
   // transformers 4 reads the first, and 5 the second.
