@@ -88,7 +88,8 @@ def main():
                 print(json.dumps(line), file=file)
             began, tokens = time.time(), 0
     if ranks > 1:
-        distributed.destroy_process_group()
+        distributed.barrier()
+    os._exit(0)  # a clean exit can hang while Gloo's threads are alive
 
 
 if __name__ == "__main__":
