@@ -99,6 +99,7 @@ std::string sweep_heading(const Path& folder, const Json& runs) {
       ++counts["not started"];
   }
   std::vector<std::string> parts;
+  parts.reserve(counts.size());
   for (const auto& [state, count] : counts) parts.push_back(fmt::format("{} {}", count, state));
   return fmt::format("sweep {}: {}\n", insight::printable(folder), core::join(parts, ", "));
 }

@@ -53,7 +53,7 @@ void check_sweep_options(const cli::Arguments& arguments) {
 
 Goal sweep_goal(const cli::Arguments& arguments, const Path& folder) {
   if (!arguments.has("metric")) return sweep::read_goal(folder);
-  const runs::MetricGoal goal = runs::parse_goal(arguments.text("metric"), "--metric");
+  runs::MetricGoal goal = runs::parse_goal(arguments.text("metric"), "--metric");
   if (goal.name == arguments.text("metric")) {
     core::log_notice(fmt::format("a {} {} counts as better; write --metric {} for the opposite",
                                  goal.is_max ? "higher" : "lower", goal.name,
