@@ -151,7 +151,7 @@ OptimizerState::OptimizerState(std::string name, optim::Optimizer& optimizer, co
   with_stock_kind(optimizer, [&]<typename Kind>(Kind) {
     kind_ = Kind::kName;
     for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
-      const auto& options = static_cast<const typename Kind::Settings&>(group.options());
+      const auto& options = static_cast<const Kind::Settings&>(group.options());
       first_rates_.push_back(options.lr());
       groups.push_back(fmt::format("{}(lr={} {})", kind_, options.lr(), Kind::describe(options)));
     }
@@ -197,7 +197,7 @@ void OptimizerState::save(models::Tensors& file) const {
     for (const auto& [prefix, parameter] : parameters_) {
       const auto found = optimizer_.state().find(parameter.unsafeGetTensorImpl());
       if (found != optimizer_.state().end())
-        Kind::visit(static_cast<typename Kind::State&>(*found->second), FieldWriter{file, prefix});
+        Kind::visit(static_cast<Kind::State&>(*found->second), FieldWriter{file, prefix});
     }
   });
 }
