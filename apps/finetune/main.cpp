@@ -34,6 +34,25 @@ bool has_weight_files(const Path& folder) {
   });
 }
 
+// Without its prefix, a name on the Hub reads as the path of a folder.
+constexpr const char* kHubPrefixHint = "a model on the Hugging Face Hub is written hf:ORG/NAME";
+
+// An adapter fits every model of the same shape, so only the records in the files can tell a wrong one.
+void check_base_model(const language::StoredModel& model, const language::Adapter& adapter, bool speaks) {
+  if (adapter.tensors.empty()) return;
+  const auto merged = model.metadata.find(kMergedAdapterKey);
+  if (merged != model.metadata.end() && merged->second == language::sampled_digest(adapter.tensors)) {
+    throw InputError(
+        fmt::format("this adapter is already merged into {}, and would count twice", model.folder.string()),
+        "leave out --adapter, or give its base model as --model");
+  }
+  const auto base = adapter.metadata.find(kBaseWeightsKey);
+  if (speaks && base != adapter.metadata.end() && base->second != language::sampled_digest(model.tensors)) {
+    core::log_warning(fmt::format("the adapter was trained on other weights than those in {}", model.folder.string()),
+                      "its adapter_config.json names the base model; give that as --model");
+  }
+}
+
 const models::Metadata& metadata_of(const language::StoredModel& model, const language::Adapter& adapter) {
   return adapter.tensors.empty() ? model.metadata : adapter.metadata;
 }
@@ -98,7 +117,8 @@ class LanguageModelling : public Task {
 
 void LanguageModelling::warn_before_job(const cli::Arguments& /*arguments*/) const {
   const auto environment = Environment::current();
-  if (!datasets::is_hub_name(request_.model) && !is_here("model", request_.model)) return;
+  if (!datasets::is_hub_name(request_.model) && !is_here("model", request_.model))
+    return core::log_line(fmt::format("  {}", kHubPrefixHint));
   const Path folder = datasets::resolve_model(request_.model, environment);
   const language::DecoderConfig config = language::read_decoder_config(folder);
   if (!is_here("adapter", request_.adapter)) return;
@@ -114,6 +134,7 @@ void LanguageModelling::warn_before_job(const cli::Arguments& /*arguments*/) con
     return core::log_warning(folder.string() + " has no weights, so the data is not checked either",
                              "a run needs them");
   const language::StoredModel model = language::read_model(folder, config);
+  check_base_model(model, adapter, true);
   if (request_.action != Action::merge && is_here("data", request_.data) &&
       is_here("val-data", request_.validation_data))
     open_language_data(request_, folder, config, metadata_of(model, adapter), true);
@@ -126,8 +147,12 @@ int LanguageModelling::run(Group& group, const cli::Arguments& arguments, Traine
     ranks.channel().from_rank_zero([&] { return work(), Json(); });
   };
   const Path folder = datasets::resolve_model(request_.model, Environment::current());
+  if (std::error_code unreadable; !std::filesystem::is_directory(folder, unreadable))
+    throw InputError(fmt::format("--model {} is not a folder", folder.string()),
+                     fmt::format("check the path; {}", kHubPrefixHint));
   language::StoredModel model = language::read_model(folder, language::read_decoder_config(folder));
   const language::Adapter adapter = request_.open_adapter(model.config);
+  check_base_model(model, adapter, leads);
   if (request_.action == Action::merge) {
     on_rank_zero([&] { write_merged(request_, model, adapter, options.precision); });
     return kExitFinished;
@@ -162,6 +187,8 @@ int LanguageModelling::run(Group& group, const cli::Arguments& arguments, Traine
       },
       options);
   language::load_decoder(*decoder, model, adapter.tensors, options.seed);
+  models::Metadata record = data.record;
+  if (adapter.rank > 0) record[kBaseWeightsKey] = language::sampled_digest(model.tensors);
   model.tensors.clear();  // which unmaps the files
 
   if (!trains) {
@@ -169,7 +196,7 @@ int LanguageModelling::run(Group& group, const cli::Arguments& arguments, Traine
     if (leads) print_evaluation(metrics, request_.json);
     return kExitFinished;
   }
-  trainer.describe_weights(data.record);
+  trainer.describe_weights(record);
   const Trainer::Result result = trainer.fit(data.training, data.validation);
   if (result.finished) on_rank_zero([&] { write_result(result.run_dir, request_, model, adapter, dtype); });
   return result.exit_code();

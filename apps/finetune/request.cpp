@@ -26,6 +26,9 @@ void check_combination(const cli::Arguments& arguments, const FinetuneRequest& r
             "merge first, and then evaluate the result as --model");
   refuse_if(request.action == Action::merge && (request.adapter.empty() || request.merge_into.empty()),
             "--merge needs --adapter and a folder", "write --adapter RUN/adapter --merge FOLDER");
+  refuse_if(request.action == Action::evaluate && arguments.has("run-dir") && request.adapter.empty(),
+            "--evaluate does not read the weights in --run-dir",
+            "leave out --run-dir, and write --adapter RUN/adapter, or --model RUN/model if all weights were trained");
   refuse_if(arguments.has("adapter") && request.adapter.empty(), "--adapter is empty", "name a folder");
   refuse_if(has_validation && arguments.has("hold-out"), "--val-data and --hold-out are both given", "leave out one");
   refuse_if(request.lora_rank == 0 && !request.adapter.empty(), "--lora-rank 0 cannot start from --adapter",

@@ -59,6 +59,7 @@ void write_merged(const FinetuneRequest& request, language::StoredModel base, co
                              : precision == "fp16" ? torch::kFloat16
                                                    : torch::kFloat32;
   base.metadata = adapter.metadata;
+  base.metadata[kMergedAdapterKey] = language::sampled_digest(adapter.tensors);
   language::replace_folder(folder, [&](const Path& partial) {
     language::write_model(base, adapter, dtype, partial);
     add_tokenizer(request, base.folder, partial);

@@ -144,6 +144,7 @@ def test_examples_that_were_trained_on_never_count_as_held_out():
     "options, complaint",
     [
         (["--graph"], "--graph needs steps of one shape"),
+        (["--evaluate", "--run-dir", "lora"], "write --adapter RUN/adapter"),
         (["--merge", "new"], "--merge needs --adapter"),
         (["--adapter", "model"], "has no adapter_config.json"),
         (["--data", "high"], "has the token 260"),
@@ -152,6 +153,21 @@ def test_examples_that_were_trained_on_never_count_as_held_out():
 def test_a_mistake_is_named_before_the_job(options, complaint):
     write_token_file("high", [[1, 260]])
     assert complaint in run(*FINETUNE, *options, "--check", code=2).stderr
+
+
+def test_an_adapter_on_the_wrong_model_is_noticed():
+    run(*EXACT, "--max-steps", 1, "--run-dir", "lora")
+    adapted = [*FINETUNE, "--adapter", "lora/adapter"]
+    assert "warning" not in run(*adapted, "--merge", "merged").stderr
+    for action in [["--evaluate"], ["--merge", "twice"], ["--check"]]:
+        assert "would count twice" in run(*adapted, "--model", "merged", *action, code=2).stderr
+    write_random_model("model", {**TINY, "tie_word_embeddings": True}, seed=1)
+    assert "trained on other weights" in run(*adapted, "--evaluate").stderr
+
+
+@pytest.mark.parametrize("options, code", [([], 2), (["--check"], 0)])
+def test_a_hub_name_without_its_prefix_gets_a_hint(options, code):
+    assert "hf:ORG/NAME" in run(*FINETUNE, "--model", "Qwen/Qwen3-8B", *options, code=code).stderr
 
 
 def test_the_check_says_from_the_config_alone_what_would_fit():
