@@ -34,11 +34,12 @@ void stop(const runs::RunDirectory& run, bool wait, const Environment& environme
         fmt::format("Slurm does not answer; {} will stop as soon as job {} runs", run.path().string(), id));
   if (!run.is_live() && !elsewhere && !job.value.is_active())
     return core::log_notice(run.path().string() + " is not running");
-  core::log_notice(
-      run.path().string() +
-      (status.resumable
-           ? " will save and stop"
-           : " will get SIGTERM, and may end without a save, because its program has not used gputrain's checkpoints"));
+  const char* outcome =
+      status.resumable
+          ? " will save and stop"
+          : " will get SIGTERM, and may end without a save, because its program has not used gputrain's checkpoints";
+  const bool is_waiting = status.state == runs::State::queued && id.empty();
+  core::log_notice(run.path().string() + (is_waiting ? " will stop waiting" : outcome));
   while (wait && run.is_live()) std::this_thread::sleep_for(std::chrono::milliseconds(100));
 }
 

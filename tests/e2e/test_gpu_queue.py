@@ -67,7 +67,7 @@ def test_the_user_who_holds_the_fewest_is_next_and_a_large_request_is_not_overta
     server.end("a1")
     assert server.cards()[0]["reason"] == "is kept for the queue"
     assert "ahead in the queue" in server.run(EVE, "run", "--run-dir", "e2", "--", "true", code=2).stderr
-    server.run(ANA, "stop", "--wait", "a3")
+    assert "will stop waiting" in server.run(ANA, "stop", "--wait", "a3").stderr
     assert server.queue() == ["big", "e1"]
     assert server.next_after("a2") == "big"
     assert server.next_after("big") == "e1"

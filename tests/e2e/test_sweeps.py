@@ -98,6 +98,36 @@ def test_a_sweep_whose_settings_cannot_reach_the_program_does_not_run(program, r
     assert ("lr cannot reach the program" in result.stderr) != reaches and not Path("sweep").exists()
 
 
+@pytest.mark.parametrize(
+    ("words", "warns"),
+    [
+        ("train.py --name run-{lr}", True),
+        ("other.py --output-dir=results/lr={lr}", True),
+        ("other.py --output-dir results/lr={lr}", True),
+        ("train.py --name run-{lr} --lr {lr}", False),
+        ("other.py --out results/{lr} --learning-rate={lr}", False),
+        ("other.py --config configs/{lr}.yaml", False),
+    ],
+)
+def test_a_setting_that_only_labels_the_runs_gets_a_warning(words, warns):
+    Path("train.py").write_text('import argparse\nargparse.ArgumentParser().add_argument("--lr")')
+    Path("other.py").write_text("import argparse")
+    result = run(*SWEEP, "--dry-run", "--set", "lr=1,2", "--", "python", *split(words))
+    assert ("add --lr {lr} to the command" in result.stderr) == warns
+
+
+def test_a_run_that_has_diverged_is_not_ranked_by_its_last_good_value():
+    script = "import sys, gputrain\ngputrain.log(1, val_loss=0.1)\ngputrain.log(2, val_loss=float(sys.argv[2]))"
+    Path("train.py").write_text(script)
+    run(*SWEEP, "--set", "end=nan,0.5", "--", "python", "train.py")
+    assert [(row["settings"]["end"], row.get("val_loss")) for row in table()] == [("0.5", 0.5), ("nan", None)]
+    rows = table("--metric", "val_loss:min")
+    assert {row["settings"]["end"]: (row["best"], row.get("last")) for row in rows} == {
+        "0.5": (0.1, 0.5),
+        "nan": (0.1, None),
+    }
+
+
 def test_a_switch_of_the_trainer_is_swept_and_a_wrong_setting_starts_nothing():
     trainer = [*TRAIN, "--recompute", "--max-steps", 1, "--no-eval"]
     assert "--rl" in run(*SWEEP, "--set", "rl=1,2", "--", *trainer, code=2).stderr and not Path("sweep").exists()

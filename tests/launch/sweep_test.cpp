@@ -72,6 +72,12 @@ TEST_CASE("a value goes to its place once, and a variable is no place") {
     CHECK_THROWS_WITH(with_settings({"sh", "-c", "p {a}"}, {{"a", value}}, {}), ContainsSubstring("shell"));
 }
 
+TEST_CASE("a setting replaces all the values of an option that takes a list") {
+  const ProgramInterface script{.code = R"py(add("--layers", nargs="+"); add("--n"); add("data"))py"};
+  CHECK(filled("p --layers 8 -1 8 --n 1", {{"layers", "4"}}, script) == "p --layers 4 --n 1");
+  CHECK(filled("p --n 1 folder", {{"n", "4"}}, script) == "p --n 4 folder");
+}
+
 TEST_CASE("a switch is swept as its program takes it") {
   CHECK(filled("p {--amp} x", {{"amp", "true"}}) == "p --amp x");
   CHECK(filled("p {--amp} x", {{"amp", "no"}}) == "p x");

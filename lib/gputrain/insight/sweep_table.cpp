@@ -72,6 +72,11 @@ Json SweepTable::read_row(const sweep::Record& record) {
     shows_settings_ |= name_in_row(row).find(value) == std::string::npos;
   }
   runs::read_metrics(run, [&](const runs::MetricsLine& line) {
+    // A run that has diverged must not show, or be ranked by, its last good value as if it had ended there.
+    for (const std::string& name : line.not_finite()) {
+      if (name == "loss" || name == "val_loss" || name == "val_accuracy") row.erase(name);
+      if (goal_ && name == goal_->name) row.erase("last");
+    }
     for (const auto& [name, value] : line.numbers()) {
       if (name != "step" && name != "time" && !logged_.contains(name)) logged_.insert(name);
       if (name == "loss" || name == "val_loss" || name == "val_accuracy") row[name] = value;

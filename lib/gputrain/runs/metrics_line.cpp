@@ -11,9 +11,11 @@ namespace {
 /// Takes the numbers at the top of an object. Building no tree makes a long file several times quicker.
 class NumberReader : public Json::json_sax_t {
  public:
-  explicit NumberReader(MetricsLine::Numbers& numbers) : numbers_(numbers) {}
+  NumberReader(MetricsLine::Numbers& numbers, std::vector<std::string>& not_finite)
+      : numbers_(numbers), not_finite_(not_finite) {}
 
   bool read(std::string_view text) {
+    not_finite_.clear();
     if (!text.starts_with('{') || !Json::sax_parse(text, this)) return false;
     numbers_.resize(count_);
     return true;
@@ -31,7 +33,10 @@ class NumberReader : public Json::json_sax_t {
   bool start_array(std::size_t /*size*/) override { return ++depth_ < 64; }
   bool end_object() override { return --depth_ >= 0; }
   bool end_array() override { return --depth_ >= 0; }
-  bool null() override { return true; }
+  bool null() override {
+    if (depth_ == 1) not_finite_.push_back(numbers_[count_].first);
+    return true;
+  }
   bool boolean(bool /*value*/) override { return true; }
   bool string(std::string& /*value*/) override { return true; }
   bool binary(binary_t& /*value*/) override { return true; }
@@ -46,6 +51,7 @@ class NumberReader : public Json::json_sax_t {
   }
 
   MetricsLine::Numbers& numbers_;
+  std::vector<std::string>& not_finite_;
   std::size_t count_ = 0;
   int depth_ = 0;
 };
@@ -53,7 +59,7 @@ class NumberReader : public Json::json_sax_t {
 }  // namespace
 
 bool MetricsLine::read(std::string_view text) {
-  const auto step = NumberReader(numbers_).read(text) ? find("step") : std::nullopt;
+  const auto step = NumberReader(numbers_, not_finite_).read(text) ? find("step") : std::nullopt;
   step_ = step.value_or(0);
   return step.has_value();
 }

@@ -19,10 +19,13 @@ class MetricsLine {
   std::optional<double> find(std::string_view name) const;
   /// With "step" and "time" among them.
   const Numbers& numbers() const { return numbers_; }
+  /// The names whose value is null, which is how a NaN or an infinity is written.
+  const std::vector<std::string>& not_finite() const { return not_finite_; }
 
  private:
   Numbers numbers_;
   double step_ = 0;
+  std::vector<std::string> not_finite_;
 };
 
 }  // namespace gputrain::runs

@@ -32,19 +32,6 @@ ArgumentValue value_at(const Command& words, std::size_t index) {
   return {follows_option ? setting_name(words[index - 1]) : "", "", word};
 }
 
-// As in --output_dir, --run-dir, --ckpt-path, --logdir and hydra.run.dir.
-bool names_output(const std::string& name) {
-  const auto words = core::words_of(core::replace_all(core::replace_all(core::lower_case(name), "-", " "), ".", " "));
-  const auto has_any = [&](const char* list) {
-    return std::ranges::find_first_of(words, core::words_of(list)) != words.end();
-  };
-  if (has_any("init pretrained load from input data teacher")) return false;
-  return has_any("o out output outputs outdir logdir savedir rundir workdir save results") ||
-         (has_any("run work log logs logging ckpt checkpoint checkpoints exp experiment default") &&
-          has_any("dir directory folder root")) ||
-         name == "checkpoints";
-}
-
 bool names_place(const std::string& name) {
   return names_output(name) ||
          std::ranges::any_of(std::array{"dir", "path", "folder", "resume", "ckpt", "checkpoint"},
@@ -69,6 +56,18 @@ void check_shell_text(const Command& program, const Path& from) {
 }
 
 }  // namespace
+
+bool names_output(const std::string& name) {
+  const auto words = core::words_of(core::replace_all(core::replace_all(core::lower_case(name), "-", " "), ".", " "));
+  const auto has_any = [&](const char* list) {
+    return std::ranges::find_first_of(words, core::words_of(list)) != words.end();
+  };
+  if (has_any("init pretrained load from input data teacher")) return false;
+  return has_any("o out output outputs outdir logdir savedir rundir workdir save results") ||
+         (has_any("run work log logs logging ckpt checkpoint checkpoints exp experiment default") &&
+          has_any("dir directory folder root")) ||
+         name == "checkpoints";
+}
 
 std::optional<Path> path_within(const Path& path, const Path& folder) {
   Path by_name = core::absolute_path(path).lexically_relative(core::absolute_path(folder));

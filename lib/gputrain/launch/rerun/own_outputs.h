@@ -7,6 +7,9 @@
 
 namespace gputrain::launch {
 
+/// Whether a setting says where results go, as --output_dir, --run-dir, --ckpt-path, --logdir and hydra.run.dir do.
+bool names_output(const std::string& name);
+
 /// `path` from `folder`, if it is that folder or lies in it, by its name or through links.
 std::optional<Path> path_within(const Path& path, const Path& folder);
 

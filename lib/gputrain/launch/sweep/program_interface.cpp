@@ -62,7 +62,7 @@ bool gives_hydra_the_directory(const std::string& script) {
 ProgramInterface::OptionKind ProgramInterface::kind_of(const std::string& option) const {
   const auto at = std::min({code.find('"' + option + '"'), code.find('\'' + option + '\''),
                             code.find('"' + option + "/--no-"), code.find('\'' + option + "/--no-")});
-  if (at == std::string::npos) return OptionKind::other;
+  if (at == std::string::npos) return OptionKind::undeclared;
   std::string call;
   int depth = 1;
   for (std::size_t i = at; i < code.size() && depth > 0; ++i) {
@@ -72,6 +72,9 @@ ProgramInterface::OptionKind ProgramInterface::kind_of(const std::string& option
   if (mentions(call, "BooleanOptionalAction") || mentions(call, "/--no-")) return OptionKind::flag_with_opposite;
   if (mentions(call, "store_true") || mentions(call, "store_false") || mentions(call, "is_flag=True"))
     return OptionKind::flag;
+  for (const char* count : {"nargs='+'", "nargs='*'", R"(nargs="+")", R"(nargs="*")"}) {
+    if (mentions(call, count)) return OptionKind::list;
+  }
   const std::size_t line = code.rfind('\n', at) + 1;
   const bool is_of_click = mentions(code.substr(line, at - line), "click");  // which understands "false"
   const bool is_bool = mentions(call, "type=bool,") || mentions(call, "type=bool)");

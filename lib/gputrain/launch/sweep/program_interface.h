@@ -20,7 +20,7 @@ struct ProgramInterface {
   /// All its Python code.
   std::string code;
 
-  enum class OptionKind { other, flag, flag_with_opposite, bool_of_text };
+  enum class OptionKind { undeclared, other, flag, flag_with_opposite, bool_of_text, list };
   /// What argparse or Click is told about `option`. The opposite of --amp is --no-amp.
   OptionKind kind_of(const std::string& option) const;
 };

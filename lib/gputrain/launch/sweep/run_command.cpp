@@ -10,6 +10,8 @@
 #include "gputrain/core/log.h"
 #include "gputrain/core/text.h"
 #include "gputrain/launch/invocation.h"
+#include "gputrain/launch/rerun/argument_change.h"
+#include "gputrain/launch/rerun/own_outputs.h"
 
 namespace gputrain::sweep {
 
@@ -112,11 +114,22 @@ bool has_bare(const Command& program, const std::string& option) {
   return found != program.end() && (found + 1 == program.end() || found[1].starts_with("--"));
 }
 
+/// Leaves `option` only its first value, which the setting then replaces.
+void shorten_list(Command& program, const std::string& option) {
+  const auto is_option = [](const std::string& word) { return word.starts_with('-') && !core::parse_number(word); };
+  for (auto at = program.begin(); at != program.end(); ++at) {
+    if (*at != option) continue;
+    const auto end = std::find_if(at + 1, program.end(), is_option);
+    if (end - at > 2) program.erase(at + 2, end);
+  }
+}
+
 void set_option(Command& program, const std::string& name, const std::string& value,
                 const ProgramInterface& interface) {
   using Option = ProgramInterface::OptionKind;
   const std::string option = "--" + name;
   const std::optional<bool> is_on = cli::switch_value(value);
+  if (interface.kind_of(option) == Option::list) shorten_list(program, option);
   const bool is_bare = has_bare(program, option);
   const Option kind = is_on ? interface.kind_of(option) : Option::other;
   if (kind == Option::bool_of_text && is_on == false) {
@@ -143,6 +156,25 @@ void refuse_places_in_values(const Settings& settings) {
                        fmt::format("write it there, as in: --{0} run-{{{1}}} --{1} {{{1}}}", name, other));
     }
   }
+}
+
+/// Whether {name} only seems to label the run, as in `--out results/{lr}`, so that nothing trains with its value.
+bool is_only_a_label(const Command& words, const std::string& name, const ProgramInterface& interface) {
+  const std::string place = "{" + name + "}";
+  const bool is_declared = interface.kind_of("--" + name) != ProgramInterface::OptionKind::undeclared;
+  for (std::size_t i = 0; i < words.size(); ++i) {
+    const std::string& word = words[i];
+    if (word == "--" + name || word.starts_with("--" + name + "=")) return false;
+    if (find_place(word, name) == std::string::npos) continue;
+    const std::size_t equals = word.find('=');
+    const bool has_name = equals < word.find('/');
+    if (word.substr(has_name ? equals + 1 : 0) == place) return false;
+    const bool is_output =
+        has_name ? launch::names_output(launch::setting_name(word))
+                 : i > 0 && words[i - 1].starts_with('-') && launch::names_output(launch::setting_name(words[i - 1]));
+    if (!is_output && !is_declared) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -200,6 +232,11 @@ void check_places(const Command& program, const std::vector<Settings>& runs, con
       throw InputError(
           fmt::format("the command has {{{}}}, but the run '{:.80}' has no such setting", name, describe(settings)),
           "give it on each line of the list");
+    }
+    if (has_place(program, name) && is_only_a_label(core::words_of(line), name, interface)) {
+      const std::string setting = interface.takes_overrides ? name + "=" : "--" + name + " ";
+      core::log_warning(fmt::format("the program gets no {0} of its own, since the setting goes only to {{{0}}}", name),
+                        fmt::format("to train with each value, add {}{{{}}} to the command", setting, name));
     }
     const auto fixed = launch::option_in(program, "--" + name);
     if (fixed && fixed->find('{') == std::string::npos) {
