@@ -60,10 +60,19 @@ void write_merged(const FinetuneRequest& request, language::StoredModel base, co
                                                    : torch::kFloat32;
   base.metadata = adapter.metadata;
   base.metadata[kMergedAdapterKey] = language::sampled_digest(adapter.tensors);
+  double rounding = 0;
   language::replace_folder(folder, [&](const Path& partial) {
-    language::write_model(base, adapter, dtype, partial);
+    rounding = language::write_model(base, adapter, dtype, partial);
     add_tokenizer(request, base.folder, partial);
   });
+  // Rounding takes about the square of this share from the change.
+  constexpr double kHarmlessRounding = 0.1;
+  if (rounding > kHarmlessRounding) {
+    core::log_warning(
+        fmt::format("the rounding error of {} is {:.0f}% of the adapter's change, so the merged model may be worse",
+                    c10::getDtypeNames(dtype).first, 100 * rounding),
+        "keep using the adapter, or merge with --precision fp32 and use the result in float32");
+  }
   core::log_notice(folder.string() + " loads with AutoModelForCausalLM.from_pretrained");
 }
 

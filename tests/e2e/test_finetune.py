@@ -155,6 +155,13 @@ def test_a_mistake_is_named_before_the_job(options, complaint):
     assert complaint in run(*FINETUNE, *options, "--check", code=2).stderr
 
 
+def test_a_merge_that_rounds_the_change_away_says_so():
+    run(*FINETUNE, "--batch-size", 5, "--max-steps", 1, "--lr", 1e-6, "--precision", "fp32", "--run-dir", "lora")
+    merge = [*FINETUNE, "--adapter", "lora/adapter", "--merge"]
+    assert "rounding error of bfloat16" in run(*merge, "half", "--precision", "bf16").stderr
+    assert "warning" not in run(*merge, "single", "--precision", "fp32").stderr
+
+
 def test_an_adapter_on_the_wrong_model_is_noticed():
     run(*EXACT, "--max-steps", 1, "--run-dir", "lora")
     adapted = [*FINETUNE, "--adapter", "lora/adapter"]

@@ -99,15 +99,22 @@ void load_decoder(Decoder& decoder, const StoredModel& model, const models::Tens
   }
 }
 
-void write_model(const StoredModel& model, const Adapter& adapter, torch::Dtype dtype, const Path& folder) {
+double write_model(const StoredModel& model, const Adapter& adapter, torch::Dtype dtype, const Path& folder) {
+  double change = 0, error = 0;
   models::Tensors shapes;
   for (const auto& [name, tensor] : model.tensors) shapes[name] = torch::empty({}, dtype).expand(tensor.sizes());
   core::replace_file(folder / "model.safetensors", [&](core::OutputFile& file) {
     models::write_tensors(
         shapes, model.metadata, [&](std::string_view piece) { file.write(piece); },
         [&](const std::string& name) {
-          Tensor converted = merged_weight(adapter, name, model.tensors.at(name)).to(dtype);
-          models::forget_pages(model.tensors.at(name));
+          const Tensor& stored = model.tensors.at(name);
+          const Tensor merged = merged_weight(adapter, name, stored);
+          Tensor converted = merged.to(dtype);
+          if (!merged.is_same(stored)) {
+            change = std::hypot(change, (merged - stored).norm().item<double>());
+            error = std::hypot(error, (merged - converted).norm().item<double>());
+          }
+          models::forget_pages(stored);
           return converted;
         });
   });
@@ -115,6 +122,7 @@ void write_model(const StoredModel& model, const Adapter& adapter, torch::Dtype 
   // transformers 4 reads the first, and 5 the second.
   config["torch_dtype"] = config["dtype"] = c10::getDtypeNames(dtype).first;
   core::replace_file(folder / "config.json", formats::to_text(config, 2) + "\n");
+  return change > 0 ? error / change : 0;
 }
 
 void copy_tokenizer(const Path& from, const Path& to) {

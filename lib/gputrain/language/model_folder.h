@@ -26,7 +26,8 @@ std::string sampled_digest(const models::Tensors& tensors);
 void load_decoder(Decoder& decoder, const StoredModel& model, const models::Tensors& adapter, std::uint64_t seed);
 
 /// Writes config.json and the weights in `dtype`, one tensor at a time, with `adapter` merged into them.
-void write_model(const StoredModel& model, const Adapter& adapter, torch::Dtype dtype, const Path& folder);
+/// Gives the norm of the rounding error in the merged weights, as a share of the norm of the adapter's change.
+double write_model(const StoredModel& model, const Adapter& adapter, torch::Dtype dtype, const Path& folder);
 
 /// The tokenizer's files and the settings for generation, as far as `from` has them.
 void copy_tokenizer(const Path& from, const Path& to);
