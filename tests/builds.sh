@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# The ways to build that take too long for CI. Each builds the last commit in a folder of its own, and tries the result.
+# The ways to build that take too long for CI. Each has a folder of its own, and tries the result.
 set -euo pipefail
 
 usage() {
   cat <<'TEXT'
 Usage: tests/builds.sh KIND [FOLDER]
 
+  cuda      the CUDA and NCCL path, built by GCC in this checkout, and tried on the CPU
   clone     ./dev install from a clone by URL, with no conda tool on PATH; the clone is then deleted
   wheel     ./dev wheel and `pip install git+file://...`, each tried with pip's PyTorch (needs root, and Slurm's daemons)
   cmake     plain CMake against pip's PyTorch 2.11 and Debian's compiler and libraries (installs them, as root)
@@ -56,6 +57,11 @@ sanitized() {
 }
 
 case $kind in
+  cuda)
+    cd "$root"
+    ./dev --variant cuda13 --gcc build gputrain_launcher gputrain-train gputrain-finetune rank-tests
+    GPUTRAIN_BUILD=$root/build/cuda13-gcc ./dev exec python -m pytest --quiet -m any_build
+    ;;
   clone)
     git clone --quiet "file://$root" checkout
     PATH=/usr/bin:/bin checkout/dev install --variant cpu prefix
