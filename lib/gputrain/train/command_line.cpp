@@ -12,13 +12,6 @@ namespace gputrain {
 
 namespace {
 
-struct OwnOption {
-  cli::Option option;
-  /// Sets the variable, and returns its value as text.
-  std::function<std::string(const cli::Arguments&)> read;
-  CommandLine::OnResume on_resume;
-};
-
 template <typename Value>
 Value value_given(const cli::Arguments& arguments, const std::string& name) {
   if constexpr (std::is_same_v<Value, bool>) {
@@ -47,6 +40,13 @@ cli::Option option_for(const std::string& name, const Value& usual, const std::s
 
 class CommandLine::Program : public app::Task {
  public:
+  struct OwnOption {
+    cli::Option option;
+    /// Sets the variable, and returns its value as text.
+    std::function<std::string(const cli::Arguments&)> read;
+    OnResume on_resume;
+  };
+
   cli::Usage usage() const override {
     const std::string name = core::own_executable().filename();
     cli::Usage usage{name, "[OPTIONS]", summary, {}, {"gputrain run --gpus 2 -- " + name + " --epochs 10"}};
