@@ -42,7 +42,11 @@ void write_result(const Path& run, const FinetuneRequest& request, language::Sto
   adapter.config["lora_dropout"] = 0.0;
   const Path folder = run / (is_adapter ? "adapter" : "model");
   language::replace_folder(folder, [&](const Path& partial) {
-    is_adapter ? language::write_adapter(adapter, partial) : language::write_model(base, {}, dtype, partial);
+    if (is_adapter) {
+      language::write_adapter(adapter, partial);
+    } else {
+      language::write_model(base, {}, dtype, partial);
+    }
     add_tokenizer(request, base.folder, partial);
   });
   core::log_notice(fmt::format("{} loads with {}.from_pretrained", folder.string(),
