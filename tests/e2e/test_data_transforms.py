@@ -111,6 +111,10 @@ def test_padded_crop_and_flip(shape, size):
         assert levels(flips[index], flipped(image, Random(index))).max() <= tolerance
 
 
-@pytest.mark.parametrize("setting", [{"augment": "mixup"}, {"size": 100000}, {"channels": 2}, {"hold_out": 1}])
+@pytest.mark.parametrize("setting", [{"augment": "mixup"}, {"size": 100000}, {"channels": 2}, {"hold_out": 1.5}])
 def test_a_bad_setting_is_refused(setting):
     assert f"cannot be '{next(iter(setting.values()))}'" in refusal("generated", **setting)
+
+
+def test_training_cannot_hold_out_everything():
+    assert "--hold-out 1 leaves no training images" in refusal("generated", hold_out=1)
