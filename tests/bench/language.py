@@ -32,6 +32,7 @@ class Tuning:
     text_rows: int  # of a rank, in a step
     chat_rows: int
     log_every: int
+    is_rehearsal: bool = False
 
     def command(self, side, data, lines):
         common = ["--model", self.model, "--data", data, "--precision", self.sides.precision]
@@ -40,6 +41,7 @@ class Tuning:
         rows = self.chat_rows if data == "chats.tokens" else self.text_rows
         if side in PEERS:
             examples = rows * CHATS_OF_ROW if data == "chats.tokens" else rows
+            common += ["--backend", "aot_eager"] if self.is_rehearsal else []
             return self.sides.launcher(sys.executable, PEER, *common, "--examples", examples, *PEERS[side])
         shape = ["--seq-len", self.length, "--batch-size", rows * self.sides.ranks, "--no-eval"]
         return self.sides.launcher("gputrain-finetune", *common, *shape)
@@ -53,7 +55,8 @@ class Tuning:
         return Figures([line["tokens_per_second"] for line in lines[WARM_UP_LINES:]])
 
     def megabytes(self, side):
-        if self.sides.gpus:
+        # PyTorch cannot use the simulated GPU of a rehearsal.
+        if self.sides.gpus and not (self.is_rehearsal and side in PEERS):
             return Figures([self.lines(side, "text.tokens", 2)[-1]["peak_gpu_bytes"] / 1e6])
         return Figures([peak_megabytes(self.command(side, "text.tokens", 2))])
 

@@ -43,8 +43,8 @@ def load(options, device, shapes_vary):
     if options.compile:
         # Block by block, all share one compilation, which takes a minute and not ten.
         for block in base.model.layers:
-            block.compile(dynamic=shapes_vary)
-        base.loss_function = torch.compile(base.loss_function, dynamic=shapes_vary)
+            block.compile(dynamic=shapes_vary, backend=options.backend)
+        base.loss_function = torch.compile(base.loss_function, dynamic=shapes_vary, backend=options.backend)
     return model.train()
 
 
@@ -55,6 +55,7 @@ def main():
     for name in ("examples", "max-steps", "log-every"):
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--backend", default="inductor", help="aot_eager generates no kernels, for a rehearsal")
     options = parser.parse_args()
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
