@@ -96,7 +96,7 @@ def write_chats(path, count, length):
 
 def set_up(sides, is_rehearsal):
     if is_rehearsal:
-        tuning = Tuning(sides, Path(write_random_model("model", TINY)).resolve(), 64, 1, 1, 1)
+        tuning = Tuning(sides, Path(write_random_model("model", TINY)).resolve(), 64, 1, 1, 1, is_rehearsal=True)
     elif sides.gpus:  # the bundle has no network
         tuning = Tuning(sides, Path(write_random_model("model", SMOLLM2_CONFIG)).resolve(), 512, 32, 32, 5)
     else:
